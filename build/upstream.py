@@ -1,0 +1,80 @@
+"""The one upstream pin: the official vLLM wheel, found and checked by its hash."""
+
+import hashlib
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+VERSION = "0.21.0"  # commit ad7125a
+SHA256 = {
+    "x86_64": "f4a75b1391f44c67dc1ca268f5ffed9f6b7fdbc657c93db64e6892c5d1bc320b",
+    "aarch64": "dc62135a50dc4b412b4f79549208e782f1665e49e8c13c2d29d2c3d94ff8ac97",
+}
+
+
+class BuildError(SystemExit):
+    """Ends the build with one line that names the cause."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"error: {cause}")
+
+
+def platform_tag() -> str:
+    machine = platform.machine()
+    if sys.platform != "linux" or machine not in SHA256:
+        raise BuildError(
+            f"vLLM {VERSION} has wheels for Linux on {' and '.join(SHA256)}, "
+            f"not for {sys.platform} on {machine}"
+        )
+    return f"manylinux_2_24_{machine}"
+
+
+def fetch() -> Path:
+    """The official wheel: the file in CALIB_UPSTREAM_WHEEL, a cached copy, or a download."""
+    name = f"vllm-{VERSION}-1-cp38-abi3-{platform_tag()}.whl"
+    if given := os.environ.get("CALIB_UPSTREAM_WHEEL"):
+        return _checked(Path(given))
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vllm-calib"
+    cached = cache / name
+    if not (cached.is_file() and _sha256(cached) == SHA256[platform.machine()]):
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as folder:
+            _checked(_download(Path(folder))).replace(cached)
+    return cached
+
+
+def _download(folder: Path) -> Path:
+    command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
+    command += ["--only-binary=:all:", "--platform", platform_tag(), "--dest", str(folder)]
+    if index := os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL"):
+        command += ["--index-url", index]
+    # "==" would also match this project's own wheel, if the user's index holds one.
+    if subprocess.run([*command, f"vllm==={VERSION}"], check=False).returncode:
+        raise BuildError(
+            f"pip could not download vllm {VERSION}; to build offline, "
+            "set CALIB_UPSTREAM_WHEEL to the official wheel's path"
+        )
+    return next(folder.glob("*.whl"))
+
+
+def _checked(wheel: Path) -> Path:
+    if not wheel.is_file():
+        raise BuildError(f"{wheel}: no such file")
+    found, pinned = _sha256(wheel), SHA256[platform.machine()]
+    if found != pinned:
+        raise BuildError(
+            f"{wheel.name} is not the official vLLM {VERSION} wheel: "
+            f"its SHA-256 is {found}, and the pin is {pinned}"
+        )
+    return wheel
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+VERSION = "0.21.0+calib.1"
