@@ -1,0 +1,26 @@
+"""Exact calibration statistics from one pass of a model through vLLM.
+
+The names in __all__ are the public interface. Every submodule is internal.
+"""
+
+# vllm.envs imports this package, so it must load without vLLM, torch or NumPy.
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from vllm_calib.errors import CalibError
+from vllm_calib.version import VERSION
+
+if TYPE_CHECKING:
+    from vllm_calib.driver.calibrate import calibrate, save_run
+    from vllm_calib.store.run import open_run
+
+__version__ = VERSION
+__all__ = ["CalibError", "calibrate", "open_run", "save_run"]
+
+_LAZY = {"calibrate": "driver.calibrate", "save_run": "driver.calibrate", "open_run": "store.run"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -1,0 +1,1 @@
+"""What runs inside vLLM: the patches call into this package."""

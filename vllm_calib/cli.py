@@ -1,0 +1,110 @@
+"""The vllm-calib command. Each subcommand imports what it needs, so --help is quick."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from vllm_calib.defaults import CHUNK_SIZE, TEXT_WINDOW
+from vllm_calib.errors import CalibError
+from vllm_calib.settings import Settings
+from vllm_calib.statistics import STATISTICS
+from vllm_calib.version import VERSION
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and arguments.command != "run":
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    try:
+        if arguments.command == "run":
+            _run(arguments, rest)
+        else:
+            _export(arguments)
+    except CalibError as error:
+        print(f"vllm-calib: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("vllm-calib: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="vllm-calib", description="Calibration statistics from one pass through vLLM."
+    )
+    parser.add_argument("--version", action="version", version=VERSION)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    run = commands.add_parser(
+        "run",
+        help="pass data through a model and write its statistics",
+        epilog="Any other flag after MODEL goes to vLLM's engine, such as --dtype, "
+        "--max-model-len or --gpu-memory-utilization.",
+        allow_abbrev=False,
+    )
+    run.add_argument("model", metavar="MODEL", help="a folder, or a Hugging Face model id")
+    run.add_argument("--data", metavar="FILE", required=True, help="a .jsonl or .txt file")
+    run.add_argument("--out", metavar="RUN", required=True, help="the folder to write to")
+    run.add_argument(
+        "--capture",
+        metavar="NAMES",
+        help=f"comma-separated: {', '.join(STATISTICS)}, or all (default: imatrix)",
+    )
+    for flag, default, meaning in [
+        ("--max-new-tokens", 0, "also capture up to N greedy tokens after each prompt"),
+        ("--chunk-size", CHUNK_SIZE, "prompts between two checks of the counts"),
+        ("--text-window", TEXT_WINDOW, "tokens in each piece of a plain text file"),
+    ]:
+        run.add_argument(
+            flag, type=int, default=default, metavar="N", help=f"{meaning} (default: {default})"
+        )
+
+    export = commands.add_parser(
+        "export", help="write a stored run in another tool's format", allow_abbrev=False
+    )
+    export.add_argument("target", choices=["imatrix"])
+    export.add_argument("run", metavar="RUN", help="a run's folder")
+    export.add_argument(
+        "--out", metavar="PATH", type=Path, required=True, help="a .gguf or .dat file"
+    )
+    return parser
+
+
+def _run(arguments: argparse.Namespace, engine_flags: Sequence[str]) -> None:
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    # This process computes nothing with torch, so it is safe to fork, which saves an import.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+    from vllm_calib.driver.calibrate import calibrate
+    from vllm_calib.driver.engine_flags import parse_engine_flags
+    from vllm_calib.report.summary import summary
+    from vllm_calib.store.layout import Layout
+
+    with Settings.from_names(arguments.capture).exported():  # vLLM picks its platform on import
+        engine_args = parse_engine_flags(engine_flags)
+    run = calibrate(
+        arguments.model,
+        arguments.data,
+        arguments.out,
+        capture=arguments.capture,
+        max_new_tokens=arguments.max_new_tokens,
+        chunk_size=arguments.chunk_size,
+        text_window=arguments.text_window,
+        **engine_args,
+    )
+    print(summary(run, Layout(Path(arguments.out))))
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from vllm_calib.export.imatrix import WRITERS, export_imatrix
+    from vllm_calib.store.run import open_run
+
+    if arguments.out.suffix not in WRITERS:
+        raise CalibError(f"--out must end in {' or '.join(WRITERS)}, which selects the format")
+    export_imatrix(open_run(arguments.run), [arguments.out])
+    print(f"Wrote {arguments.out}")

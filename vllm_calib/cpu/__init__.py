@@ -1,0 +1,15 @@
+"""Run the CUDA build of vLLM on a CPU, with plain PyTorch in place of its compiled ops."""
+
+from pathlib import Path
+
+from vllm_calib.settings import CPU_FALLBACK, Settings, is_on
+
+
+def fallback_platform(devices: Path = Path("/dev")) -> str | None:
+    """Our platform's class, or None. vLLM asks only after it has found no platform."""
+    if not (Settings.from_environment().capture or is_on(CPU_FALLBACK)):
+        return None
+    # A GPU whose driver is broken should fail at once, not crawl on the CPU for days.
+    if any(devices.glob("nvidia[0-9]*")):
+        return None
+    return "vllm_calib.cpu.platform.TorchCpuPlatform"

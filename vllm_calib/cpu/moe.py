@@ -1,0 +1,116 @@
+"""Send MoE layers down the GPU's path, through TritonExperts and its tap, on plain PyTorch."""
+
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+import triton.language
+from torch import Tensor
+from vllm import _custom_ops
+
+PACKAGE = "vllm.model_executor.layers.fused_moe"
+
+
+def install() -> None:
+    _custom_ops.topk_softmax = partial(_route, partial(torch.softmax, dim=-1))
+    _custom_ops.topk_sigmoid = partial(_route, torch.sigmoid)
+    _custom_ops.moe_align_block_size = group_by_expert
+    _custom_ops.moe_sum = _sum_choices
+
+    experts: Any = import_module(f"{PACKAGE}.experts.triton_moe")
+    experts.invoke_fused_moe_triton_kernel = _grouped_product
+    experts.tl = triton.language  # without a GPU, vLLM has a stub here that lacks the dtypes
+    method: Any = import_module(f"{PACKAGE}.unquantized_fused_moe_method")
+    backend = method.UnquantizedMoeBackend.TRITON, experts.TritonExperts
+    method.select_unquantized_moe_backend = lambda moe_config: backend
+    import_module(f"{PACKAGE}.runner.moe_runner").MoERunner._select_forward = _opaque_forward
+
+
+def _opaque_forward(runner: Any) -> Any:
+    """As on a GPU, so that torch.compile does not trace into the experts."""
+    ops = torch.ops.vllm
+    return ops.moe_forward if runner.shared_experts is None else ops.moe_forward_shared
+
+
+def _route(
+    score: Any,
+    weights: Tensor,
+    experts: Tensor,
+    _pairs: Tensor,
+    logits: Tensor,
+    renormalize: bool = False,
+    bias: Tensor | None = None,
+) -> None:
+    scores = score(logits.float())
+    chosen = torch.topk(scores if bias is None else scores + bias, experts.shape[1]).indices
+    experts[:] = chosen
+    weights[:] = scores.take_along_dim(chosen, dim=1)
+    if renormalize:
+        weights /= weights.sum(1, keepdim=True)
+
+
+def group_by_expert(
+    topk_ids: Tensor,
+    num_experts: int,
+    block_size: int,
+    sorted_pairs: Tensor,
+    block_experts: Tensor,
+    padded_pairs: Tensor,
+    expert_map: Tensor | None = None,
+) -> None:
+    """Fill in the grouping that kernels.routing.Routing describes."""
+    experts = topk_ids.flatten().long()
+    if expert_map is not None:
+        experts = expert_map[experts].long()
+    pairs = experts.argsort(stable=True)[(experts < 0).sum() :]
+    owners = experts[pairs]
+    sizes = torch.bincount(owners, minlength=num_experts)
+    blocks = (sizes + block_size - 1) // block_size
+    filler = blocks * block_size - sizes
+    sorted_pairs[:] = len(experts)
+    places = torch.arange(len(pairs)) + (filler.cumsum(0) - filler)[owners]
+    sorted_pairs[places] = pairs.to(sorted_pairs.dtype)
+    block_experts[:] = -1
+    block_experts[: blocks.sum()] = torch.repeat_interleave(blocks)
+    padded_pairs[:] = blocks.sum() * block_size
+
+
+def _grouped_product(
+    x: Tensor,
+    matrices: Tensor,
+    output: Tensor,
+    x_scale: Tensor | None,
+    matrix_scale: Tensor | None,
+    routing_weights: Tensor | None,
+    sorted_pairs: Tensor | None,
+    block_experts: Tensor,
+    padded_pairs: Tensor,
+    weighted: bool,
+    pairs_per_row: int,
+    config: dict[str, int],
+    *,
+    B_bias: Tensor | None = None,
+    **_: Any,
+) -> None:
+    if x_scale is not None or matrix_scale is not None:
+        raise NotImplementedError("the CPU engine runs unquantized experts only")
+    result = output.flatten(0, 1)
+    owners = block_experts
+    if sorted_pairs is not None:
+        slots = (sorted_pairs[: int(padded_pairs)] < len(result)).nonzero().flatten()
+        owners = block_experts.new_full((len(result),), -1)
+        owners[sorted_pairs[slots]] = block_experts[slots // config["BLOCK_SIZE_M"]]
+    result.zero_()
+    for expert in owners[owners >= 0].unique().tolist():
+        pairs = (owners == expert).nonzero().flatten()
+        bias = None if B_bias is None else B_bias[expert]
+        result[pairs] = torch.nn.functional.linear(
+            x[pairs // pairs_per_row], matrices[expert], bias
+        )
+    if weighted and routing_weights is not None:
+        result *= routing_weights.reshape(-1, 1)
+
+
+def _sum_choices(outputs: Tensor, total: Tensor) -> None:
+    torch.sum(outputs, dim=1, out=total)

@@ -1,0 +1,37 @@
+"""vLLM's CPU worker. Its process alone gets the stand-ins for compiled ops."""
+
+from typing import Any
+
+import torch
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+from vllm.v1.worker.workspace import init_workspace_manager
+
+from vllm_calib.cpu import moe, ops
+
+
+class TorchCpuWorker(CPUWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        ops.install()
+        moe.install()
+        # The pass looks up CUDA ops by name, and the sampler would need a C++ compiler.
+        FixFunctionalizationPass.__call__ = lambda self, graph: None
+        topk_topp_sampler.compiled_random_sample = _sample
+        super().__init__(*args, **kwargs)
+
+    def init_device(self) -> None:
+        """Replaces the parent's, which asks for libraries that only its own kernels use."""
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        init_workspace_manager(torch.device("cpu"))
+        self.model_runner = CPUModelRunner(self.vllm_config, torch.device("cpu"))
+
+
+def _sample(logits: torch.Tensor) -> torch.Tensor:
+    return torch.multinomial(logits.softmax(-1, dtype=torch.float32), 1).flatten()

@@ -1,0 +1,1 @@
+"""Takes data through the engine, checks the counts, and stores the result."""

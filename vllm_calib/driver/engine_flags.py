@@ -1,0 +1,28 @@
+"""vLLM's own engine flags, parsed by vLLM."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from vllm_calib.driver.engine import require_platform
+from vllm_calib.errors import CalibError
+
+
+def parse_engine_flags(flags: Sequence[str]) -> dict[str, Any]:
+    """The EngineArgs keywords that the flags change."""
+    if not flags:
+        return {}
+    require_platform()
+    from vllm import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    def refuse(message: str) -> NoReturn:
+        raise CalibError(message)
+
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(allow_abbrev=False))
+    parser.error = refuse
+    given, defaults = vars(parser.parse_args(list(flags))), vars(parser.parse_args([]))
+    if given["model"] != defaults["model"]:
+        raise CalibError("give the model once, as the first argument, without --model")
+    names = (field.name for field in dataclasses.fields(EngineArgs))
+    return {name: given[name] for name in names if name in given and given[name] != defaults[name]}

@@ -1,0 +1,96 @@
+"""Find a model's files without vLLM, and fingerprint them."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
+
+from vllm_calib.errors import CalibError, one_line
+
+WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt")
+SAMPLES, SAMPLE_BYTES = 256, 4096
+
+
+def require_model(
+    model: str, revision: str | None, token: str | bool | None, weights: bool
+) -> None:
+    """Fail now, in one line, if vLLM would fail later for want of files."""
+    folder = Path(model)
+    if not folder.exists():
+        _require_on_hub(model, revision, token)
+    elif not (folder / "config.json").is_file():
+        raise CalibError(f"{model} is not a model folder: it has no config.json")
+    elif weights:
+        _require_weights(folder)
+
+
+def _require_on_hub(model: str, revision: str | None, token: str | bool | None) -> None:
+    try:
+        huggingface_hub.hf_hub_download(model, "config.json", revision=revision, token=token)
+    except HFValidationError:
+        raise CalibError(f"model {model} not found: there is no such folder") from None
+    except Exception as error:  # the hub's HTTP library, and so its errors, vary by version
+        causes = {
+            GatedRepoError: "it is gated; request access, then run `hf auth login`",
+            RepositoryNotFoundError: "the Hugging Face Hub has no such model, or it is private",
+            LocalEntryNotFoundError: "the Hugging Face Hub is out of reach or refuses it",
+            EntryNotFoundError: "its repository has no config.json",
+        }
+        cause = next((c for kind, c in causes.items() if isinstance(error, kind)), one_line(error))
+        raise CalibError(f"model {model} not found: it is not a folder, and {cause}") from error
+
+
+def _require_weights(folder: Path) -> None:
+    if not _weight_files(folder):
+        raise CalibError(f"{folder} holds no weights ({', '.join(WEIGHT_PATTERNS)})")
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
+        try:
+            shards = set(json.loads(index.read_bytes())["weight_map"].values())
+        except (OSError, ValueError, KeyError) as error:
+            raise CalibError(f"cannot read {index}: {one_line(error)}") from error
+        if missing := sorted(shard for shard in shards if not (folder / shard).exists()):
+            raise CalibError(f"{folder} is incomplete: {missing[0]} is missing")
+
+
+def fingerprint(model: str, revision: str | None, download_dir: str | None) -> dict[str, str]:
+    """Hashes that follow the content of a loaded model, wherever its files lie.
+
+    Weights are sampled, since reading hundreds of gigabytes again would take many minutes.
+    """
+    folder = Path(model)
+    config = folder / "config.json"
+    if not folder.exists():
+        config = Path(
+            huggingface_hub.hf_hub_download(
+                model, config.name, revision=revision, local_files_only=True
+            )
+        )
+        folder = config.parent
+        if download_dir:  # vLLM puts only the weights there, in the same layout
+            folder = Path(download_dir, *folder.parts[-3:])
+    weights = hashlib.sha256()
+    for path in _weight_files(folder):
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            weights.update(f"{path.name}:{size}:".encode())
+            for sample in range(SAMPLES):
+                weights.update(os.pread(file.fileno(), SAMPLE_BYTES, sample * size // SAMPLES))
+    return {
+        "config_sha256": hashlib.sha256(config.read_bytes()).hexdigest(),
+        "weights_sample_sha256": weights.hexdigest(),
+    }
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """The files of the first kind that is present, which is vLLM's choice too."""
+    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in WEIGHT_PATTERNS)), [])

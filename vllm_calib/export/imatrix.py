@@ -1,0 +1,86 @@
+"""llama.cpp's importance matrix, as GGUF and in the legacy .dat form. See docs/formats.md."""
+
+import math
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from gguf import GGUFWriter, Keys
+
+from vllm_calib.errors import CalibError
+from vllm_calib.export.gguf_names import GgufNames
+from vllm_calib.store.atomic import atomic, refuse_existing
+from vllm_calib.store.run import Run
+
+# Both formats count data in equal chunks. This is llama-imatrix's default size, which it also
+# assumes when it merges a .dat file.
+CHUNK_SIZE = 512
+
+
+class Entry(NamedTuple):
+    sums: np.ndarray
+    """[experts, width], with one row for a dense tensor."""
+    counts: np.ndarray
+
+
+def export_imatrix(run: Run, targets: Sequence[Path]) -> None:
+    """Write each target in the format that its suffix names."""
+    refuse_existing(*targets)
+    model, data = run.manifest["model"], run.manifest["data"]
+    names = GgufNames(model["architecture"], model["layers"])
+    entries = {
+        tensor: Entry(fields["sums"], fields["counts"])
+        for site, fields in run.statistic("imatrix").items()
+        for tensor in names.of(site)
+    }
+    for tensor, entry in entries.items():
+        if not (entry.sums <= np.finfo(np.float32).max).all():
+            raise CalibError(f"the sums of {tensor} do not fit llama.cpp's float32 numbers")
+    chunks = math.ceil(run.tokens / CHUNK_SIZE)
+    for target in targets:
+        with atomic(target) as draft:
+            WRITERS[target.suffix](draft, dict(sorted(entries.items())), chunks, data["name"])
+
+
+def _write_gguf(path: Path, entries: dict[str, Entry], chunks: int, dataset: str) -> None:
+    writer = GGUFWriter(path, arch="imatrix")
+    writer.kv_data[0].pop(Keys.General.ARCHITECTURE)  # an imatrix is not a model
+    writer.add_type("imatrix")
+    writer.add_array(Keys.IMatrix.DATASETS, [dataset])
+    writer.add_uint32(Keys.IMatrix.CHUNK_COUNT, chunks)
+    writer.add_uint32(Keys.IMatrix.CHUNK_SIZE, CHUNK_SIZE)
+    for name, (sums, counts) in entries.items():
+        dense = len(counts) == 1
+        writer.add_tensor(f"{name}.in_sum2", (sums[0] if dense else sums).astype(np.float32))
+        writer.add_tensor(
+            f"{name}.counts", (counts if dense else counts[:, None]).astype(np.float32)
+        )
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    finally:
+        writer.close()
+
+
+def _write_dat(path: Path, entries: dict[str, Entry], chunks: int, dataset: str) -> None:
+    with path.open("wb") as file:
+        file.write(struct.pack("<i", len(entries)))
+        for name, (sums, counts) in entries.items():
+            calls = math.ceil(counts.max() / CHUNK_SIZE)
+            # An expert that no token reached gets equal weights. Zeros would ruin it.
+            rows = counts[:, None]
+            means = np.divide(sums, rows, out=np.ones_like(sums), where=rows > 0)
+            file.write(_sized(name) + struct.pack("<ii", calls, means.size))
+            file.write((means * calls).astype("<f4").tobytes())
+        file.write(struct.pack("<i", chunks) + _sized(dataset))
+
+
+def _sized(text: str) -> bytes:
+    encoded = text.encode()
+    return struct.pack("<i", len(encoded)) + encoded
+
+
+WRITERS = {".gguf": _write_gguf, ".dat": _write_dat}

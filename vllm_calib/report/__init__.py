@@ -1,0 +1,1 @@
+"""What a stored run says, for people. It imports neither vLLM nor torch."""

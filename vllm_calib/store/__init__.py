@@ -1,0 +1,1 @@
+"""A run on disk. It imports neither vLLM nor torch."""
