@@ -6,6 +6,7 @@ import platform
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 VERSION = "0.21.0"  # commit ad7125a
@@ -37,13 +38,29 @@ def fetch() -> Path:
     name = f"vllm-{VERSION}-1-cp38-abi3-{platform_tag()}.whl"
     if given := os.environ.get("CALIB_UPSTREAM_WHEEL"):
         return _checked(Path(given))
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vllm-calib"
-    cached = cache / name
+    cached = _cache() / name
     if not (cached.is_file() and _sha256(cached) == SHA256[platform.machine()]):
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as folder:
+        with tempfile.TemporaryDirectory(dir=_cache()) as folder:
             _checked(_download(Path(folder))).replace(cached)
     return cached
+
+
+def unpacked() -> Path:
+    """A folder that puts stock vLLM on PYTHONPATH, as the baseline of tests and benchmarks."""
+    if given := os.environ.get("CALIB_STOCK_VLLM"):
+        return Path(given)
+    target = _cache() / f"stock-{VERSION}"
+    if not target.exists():
+        with tempfile.TemporaryDirectory(dir=_cache()) as folder, zipfile.ZipFile(fetch()) as wheel:
+            wheel.extractall(Path(folder, "stock"))
+            Path(folder, "stock").rename(target)
+    return target
+
+
+def _cache() -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vllm-calib"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def _download(folder: Path) -> Path:

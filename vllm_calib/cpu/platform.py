@@ -25,6 +25,10 @@ class TorchCpuPlatform(CpuPlatform):
         return [torch.float32]
 
     @classmethod
+    def get_compile_backend(cls) -> str:
+        return "inductor"  # for the model itself, if the user asks for compilation
+
+    @classmethod
     def import_kernels(cls) -> None:
         """The wheel's extensions are for CUDA. The worker installs stand-ins."""
 

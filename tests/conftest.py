@@ -1,0 +1,50 @@
+import os
+import shutil
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+HAS_GPU = any(Path("/dev").glob("nvidia[0-9]*")) and shutil.which("nvidia-smi") is not None
+
+# Set before torch, Triton or vLLM is imported.
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_CALIB_CPU_FALLBACK="1",
+    TOKENIZERS_PARALLELISM="false",
+    # A forked engine starts in seconds, and with one thread there is no OpenMP pool to break.
+    VLLM_WORKER_MULTIPROC_METHOD="fork",
+    OMP_NUM_THREADS="1",
+    PYTHONPATH=os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])),
+)
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("cpu") and HAS_GPU:
+        pytest.skip("needs the CPU engine, which leaves a machine with a GPU alone")
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("takes many minutes: run with --slow")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(name) is the folder of a seeded checkpoint, built once."""
+    import tiny_models
+
+    return cache(lambda name: tiny_models.save(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def capture_on(monkeypatch):
+    monkeypatch.setenv("VLLM_CALIB_CAPTURE_IMATRIX", "1")

@@ -1,0 +1,36 @@
+"""Send the traffic through an engine in a process of its own. It also runs on stock vLLM.
+
+python run_traffic.py MODEL OUT ENGINE_ARGUMENTS_AS_JSON
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import traffic
+
+
+def main(model, out, arguments):
+    import vllm
+
+    capturing = os.environ.get("VLLM_CALIB_CAPTURE_IMATRIX") == "1"
+    worker = arguments.get("worker_cls", "")
+    found = {"version": vllm.__version__}
+    with traffic.engine(model, **arguments) as llm:
+        if capturing:
+            (found["at_start"],) = llm.collective_rpc("calib_call", args=("audit",))
+        found["results"] = traffic.send(llm)
+        if capturing:
+            from vllm_calib import save_run
+
+            save_run(llm, out)
+        if worker:
+            (found["steps"],) = llm.collective_rpc("recorded_steps")
+        if "Twin" in worker:
+            (found["twins"],) = llm.collective_rpc("twin_differences")
+    (out / "found.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3]))

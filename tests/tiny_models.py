@@ -1,0 +1,46 @@
+"""Small seeded checkpoints of each supported architecture."""
+
+import torch
+import transformers
+
+VOCABULARY = 512
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 256,
+    "intermediate_size": 288,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.06,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+# With 16 experts and top-2, batches of one or two tokens take vLLM's path without sorting.
+QWEN_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.1}
+MODELS = {
+    "qwen3_moe": QWEN_EXPERTS | {"head_dim": 64, "norm_topk_prob": True, "mlp_only_layers": [0]},
+    "qwen2_moe": QWEN_EXPERTS | {"shared_expert_intermediate_size": 160},
+    "granitemoe": GRANITE | {"num_local_experts": 16, "tie_word_embeddings": True},
+    "granite": GRANITE,
+    "llama": {},
+    "mistral": {"sliding_window": 24, "head_dim": 64},
+    "qwen2": {},
+    "qwen3": {"head_dim": 32},
+}
+
+
+@torch.no_grad()
+def save(name, folder, **overrides):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **COMMON | MODELS[name] | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for key, weight in model.named_parameters():
+        # Unequal channels and layers, so that sums in the wrong order or place cannot pass.
+        if "norm" in key:
+            weight.uniform_(0.3, 1.7)
+        elif weight.dim() > 1 and key.split(".")[-2] in ("v_proj", "up_proj", "input_linear"):
+            weight *= torch.rand(*weight.shape[:-1], 1) + 0.5
+    model.save_pretrained(folder)
+    return folder

@@ -1,0 +1,95 @@
+"""Requests that meet every hazard to exact counting, and an engine small enough to suffer them."""
+
+import random
+from contextlib import contextmanager
+
+from tiny_models import VOCABULARY
+
+STOP_TOKENS = list(range(3, VOCABULARY, 16))
+CRAMPED = {
+    "max_model_len": 160,
+    "max_num_batched_tokens": 48,  # long prompts are prefilled in chunks
+    "max_num_seqs": 8,
+    "block_size": 16,
+    "num_gpu_blocks_override": 14,  # growing requests preempt each other
+    "kv_cache_memory_bytes": 1 << 24,
+}
+
+
+@contextmanager
+def engine(model, **arguments):
+    from vllm import LLM
+
+    llm = LLM(str(model), skip_tokenizer_init=True, **arguments)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def batches():
+    """Lists of (prompt, sampling keywords). Each list is sent when the one before has ended."""
+    rng = random.Random(0)
+
+    def tokens(count):
+        return [rng.randrange(VOCABULARY) for _ in range(count)]
+
+    prefix, stops = tokens(40), {"stop_token_ids": STOP_TOKENS}
+    to_the_end = {"ignore_eos": True, "max_tokens": 40}
+    return [
+        [(tokens(1), to_the_end | {"max_tokens": 5})],
+        [(prefix + tokens(n), {"max_tokens": 1}) for n in (0, 3, 90)],
+        [(prefix + tokens(n), to_the_end) for n in (0, 0, 1, 7, 13, 22)],
+        # A stop token counts inside a prompt, also at its very end.
+        [([*tokens(n), STOP_TOKENS[0]], stops | {"max_tokens": 30}) for n in range(0, 36, 3)]
+        + [(tokens(5), stops | {"max_tokens": 30, "min_tokens": 6})]
+        + [(tokens(4), {"stop_token_ids": [7], "allowed_token_ids": [7], "max_tokens": 9})],
+        [(tokens(155), to_the_end)],  # runs into max_model_len
+    ]
+
+
+def send(llm):
+    """Returns a dict per request: prompt, answer, and why it ended."""
+    from vllm import SamplingParams
+
+    results = []
+    for batch in batches():
+        llm.sleep(level=0)  # queue the whole batch first, so that every run has the same steps
+        llm.enqueue(
+            [{"prompt_token_ids": prompt} for prompt, _ in batch],
+            [SamplingParams(temperature=0, detokenize=False, **rest) for _, rest in batch],
+            use_tqdm=False,
+        )
+        llm.wake_up(tags=["scheduling"])
+        for output in llm.wait_for_completion(use_tqdm=False):
+            (answer,) = output.outputs
+            results.append(
+                {
+                    "prompt": list(output.prompt_token_ids),
+                    "answer": list(answer.token_ids),
+                    "ended": answer.finish_reason,
+                }
+            )
+    return results
+
+
+def read_by_model(results):
+    return [result["prompt"] + result["answer"][:-1] for result in results]
+
+
+def hazards_met(steps, results):
+    """What a probe worker's record of its steps shows to have happened."""
+    read = {index: len(ids) for index, ids in enumerate(read_by_model(results))}
+    spans = [(int(name.split("-")[0]), *span) for step in steps for name, *span in step["spans"]]
+    restarts = [index for index, start, _ in spans if start == 0]
+    rows = [sum(end - start for _, start, end in step["spans"]) for step in steps]
+    found = {
+        "padding": any(step["rows"] > real for step, real in zip(steps, rows, strict=True)),
+        "one-token batch": 1 in rows,
+        "chunked prefill": any(end < len(results[i]["prompt"]) for i, _, end in spans),
+        "preemption": len(restarts) > len(set(restarts)),
+        "early stop": any(result["ended"] == "stop" for result in results),
+        "forwarded stop token": any(end > read[index] for index, _, end in spans),
+        "graph replay": any(step["graph"] for step in steps),
+    }
+    return {hazard for hazard, met in found.items() if met}
