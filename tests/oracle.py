@@ -89,7 +89,7 @@ def greedy(model, prompt, new_tokens, stop):
 
 
 def assert_equal(found, expected, tolerance=1e-4):
-    """Counts are equal, and each expert's sums are within a relative L2 error. Returns the worst."""
+    """Equal counts, and each expert's sums within a relative L2 error. Returns the worst."""
     assert sorted(found) == sorted(expected)
     worst = 0.0
     for name, (sums, counts) in expected.items():

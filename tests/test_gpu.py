@@ -108,8 +108,8 @@ def test_bfloat16_graphs_agree_with_the_eager_command(runs):
     # Compiled code rounds differently, which sends a few tokens in a hundred to another expert.
     worst = worst_by_kind(relative_errors(graphs, eager))
     print(worst)
-    assert worst["dense"] < 0.02
-    assert max(worst["expert input"], worst["expert down"]) < 0.1
+    assert worst["dense"] < 0.01
+    assert max(worst["expert input"], worst["expert down"]) < 0.05
 
 
 def test_greedy_tokens_equal_stock(runs):

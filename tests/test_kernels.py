@@ -71,7 +71,7 @@ def test_square_sum(implementation, dtype, rows, width):
 @pytest.mark.parametrize("row_per_pair", [False, True])
 @pytest.mark.parametrize(
     ("tokens", "top_k", "experts", "width", "block_size"),
-    [(1, 2, 16, 40, None), (3, 1, 16, 300, None), (37, 3, 7, 257, 16), (150, 2, 3, 33, 64)],
+    [(1, 2, 16, 40, None), (3, 1, 16, 600, None), (37, 3, 7, 513, 16), (150, 2, 3, 33, 64)],
 )
 def test_expert_square_sum(
     implementation, dtype, row_per_pair, tokens, top_k, experts, width, block_size

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from vllm_calib.kernels.routing import Routing
 
+# On an H200, 512 columns take a third less time than 256 in decode, and a sixth less in prefill.
 TILE_ROWS = 16
-TILE_COLUMNS = 256
+TILE_COLUMNS = 512
 
 
 @triton.jit(do_not_specialize=["pairs"])
