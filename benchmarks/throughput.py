@@ -27,7 +27,7 @@ def run_yardstick(arguments: argparse.Namespace, stock: bool) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         environment["VLLM_CACHE_ROOT"] = folder  # compiling takes memory, so both start cold
         file = Path(folder, "result.json")
-        command = [HERE / "yardstick.py", file, str(arguments.repeats), arguments.engine]
+        command = [str(HERE / "yardstick.py"), str(file), str(arguments.repeats), arguments.engine]
         subprocess.run([sys.executable, *command], env=environment, check=True, stdout=sys.stderr)
         result = json.loads(file.read_text())
     if (result["vllm"] == upstream.VERSION) != stock:

@@ -20,6 +20,7 @@ UPSTREAM_DIST_INFO = f"vllm-{upstream.VERSION}.dist-info"
 # Section 4(b) of the Apache licence asks for this in each changed file.
 CHANGE_NOTICE = b"\n# Modified by vllm-calib. See NOTICE in this distribution's licence folder.\n"
 REGULAR_FILE = 0o100644
+REQUIREMENTS = ["gguf>=0.19", "huggingface_hub", "safetensors"]  # beyond what upstream asks for
 
 
 def build(folder: Path, editable: bool = False) -> Path:
@@ -61,7 +62,8 @@ def _dist_info(official: zipfile.ZipFile, tag: str) -> dict[str, bytes]:
 
     headers = read("METADATA").partition(b"\n\n")[0]
     headers = _replace_once(headers, f"\nVersion: {upstream.VERSION}\n", f"\nVersion: {VERSION}\n")
-    headers += b"\nLicense-File: NOTICE\nRequires-Dist: huggingface_hub\nRequires-Dist: safetensors"
+    headers += b"\nLicense-File: NOTICE"
+    headers += "".join(f"\nRequires-Dist: {name}" for name in REQUIREMENTS).encode()
     scripts = "[console_scripts]\n"
     wheel = f"Wheel-Version: 1.0\nGenerator: vllm-calib\nRoot-Is-Purelib: false\nTag: {tag}\n"
     files = {

@@ -11,13 +11,13 @@ from vllm_calib.errors import CalibError
 from vllm_calib.version import VERSION
 
 if TYPE_CHECKING:
-    from vllm_calib.driver.calibrate import calibrate, save_run
+    from vllm_calib.driver.api import calibrate, save_run
     from vllm_calib.store.run import open_run
 
 __version__ = VERSION
 __all__ = ["CalibError", "calibrate", "open_run", "save_run"]
 
-_LAZY = {"calibrate": "driver.calibrate", "save_run": "driver.calibrate", "open_run": "store.run"}
+_LAZY = {"calibrate": "driver.api", "save_run": "driver.api", "open_run": "store.run"}
 
 
 def __getattr__(name: str) -> Any:

@@ -62,6 +62,10 @@ def _parser() -> argparse.ArgumentParser:
         run.add_argument(
             flag, type=int, default=default, metavar="N", help=f"{meaning} (default: {default})"
         )
+    # These engine flags say where the model is, which is checked before vLLM is imported.
+    run.add_argument("--revision", help=argparse.SUPPRESS)
+    run.add_argument("--hf-token", "--hf_token", nargs="?", const=True, help=argparse.SUPPRESS)
+    run.add_argument("--load-format", "--load_format", help=argparse.SUPPRESS)
 
     export = commands.add_parser(
         "export", help="write a stored run in another tool's format", allow_abbrev=False
@@ -80,24 +84,24 @@ def _run(arguments: argparse.Namespace, engine_flags: Sequence[str]) -> None:
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
-    from vllm_calib.driver.calibrate import calibrate
-    from vllm_calib.driver.engine_flags import parse_engine_flags
+    from vllm_calib.driver.job import Job, run_job
     from vllm_calib.report.summary import summary
     from vllm_calib.store.layout import Layout
 
-    with Settings.from_names(arguments.capture).exported():  # vLLM picks its platform on import
-        engine_args = parse_engine_flags(engine_flags)
-    run = calibrate(
-        arguments.model,
-        arguments.data,
-        arguments.out,
-        capture=arguments.capture,
+    given = {name: getattr(arguments, name) for name in ("revision", "hf_token", "load_format")}
+    job = Job(
+        model=arguments.model,
+        data=Path(arguments.data),
+        layout=Layout(Path(arguments.out)),
+        settings=Settings.from_names(arguments.capture),
         max_new_tokens=arguments.max_new_tokens,
         chunk_size=arguments.chunk_size,
         text_window=arguments.text_window,
-        **engine_args,
+        progress=True,
+        engine_args={name: value for name, value in given.items() if value is not None},
+        engine_flags=engine_flags,
     )
-    print(summary(run, Layout(Path(arguments.out))))
+    print(summary(run_job(job), job.layout))
 
 
 def _export(arguments: argparse.Namespace) -> None:

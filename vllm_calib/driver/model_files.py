@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import (
@@ -20,16 +21,14 @@ WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt")
 SAMPLES, SAMPLE_BYTES = 256, 4096
 
 
-def require_model(
-    model: str, revision: str | None, token: str | bool | None, weights: bool
-) -> None:
+def require_model(model: str, engine_args: dict[str, Any]) -> None:
     """Fail now, in one line, if vLLM would fail later for want of files."""
     folder = Path(model)
     if not folder.exists():
-        _require_on_hub(model, revision, token)
+        _require_on_hub(model, engine_args.get("revision"), engine_args.get("hf_token"))
     elif not (folder / "config.json").is_file():
         raise CalibError(f"{model} is not a model folder: it has no config.json")
-    elif weights:
+    elif engine_args.get("load_format") != "dummy":
         _require_weights(folder)
 
 

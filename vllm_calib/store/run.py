@@ -18,7 +18,14 @@ from vllm_calib.version import VERSION
 FORMAT = "vllm-calib-run"
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-SECTIONS = ("model", "data", "settings", "tokens", "statistics")
+# The parts of a manifest that readers rely on.
+REQUIRED = {
+    "model": {"architecture": str, "layers": int},
+    "data": {"name": str},
+    "settings": {},
+    "tokens": int,
+    "statistics": {},
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class Run:
         entry = self.manifest["statistics"].get(name)
         if entry is None:
             raise CalibError(f"{self.path} has no {name}: it needs a run with --capture {name}")
+        _require(entry, {"file": str, "sha256": str}, self.path / MANIFEST, name)
         file = self.path / entry["file"]
         content = _read(file)
         if hashlib.sha256(content).hexdigest() != entry["sha256"]:
@@ -67,8 +75,7 @@ def open_run(path: str | os.PathLike[str]) -> Run:
             f"{file} has format version {version}, and this release reads "
             f"version {FORMAT_VERSION}: upgrade vllm-calib"
         )
-    if missing := [section for section in SECTIONS if section not in manifest]:
-        raise CalibError(f"{file} is damaged: it lacks {missing[0]!r}")
+    _require(manifest, REQUIRED, file)
     return Run(folder, manifest)
 
 
@@ -86,6 +93,14 @@ def write_run(path: Path, facts: dict[str, Any], statistics: dict[str, bytes]) -
             (draft / files[name]["file"]).write_bytes(content)
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2, default=str) + "\n")
     return Run(path, manifest)
+
+
+def _require(value: Any, shape: Any, file: Path, key: str = "") -> None:
+    nested = isinstance(shape, dict)
+    if not isinstance(value, dict if nested else shape):
+        raise CalibError(f"{file} is damaged: {key!r} is missing or of the wrong type")
+    for inner in shape if nested else ():
+        _require(value.get(inner), shape[inner], file, inner)
 
 
 def _read(file: Path) -> bytes:
