@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import subprocess
 import sys
 
+import psutil
 import pytest
 
 from processes import TESTS, run, vllm_calib, write_jsonl
@@ -67,6 +69,21 @@ def test_a_run_from_start_to_summary(tiny, data, tmp_path):
     assert again.returncode == 1
     assert "calib.stats already exists" in line
     assert files == {path: path.read_bytes() for path in files}
+
+
+def test_sigterm_stops_the_engine_too(tiny, tmp_path):
+    data = write_jsonl(tmp_path / "long.jsonl", [{"prompt_token_ids": [5] * 400}] * 2000)
+    words = "run", tiny("llama"), "--data", data, "--out", tmp_path / "run"
+    command = sys.executable, "-m", "vllm_calib", *words
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert any("Calibrating" in line for line in process.stderr)
+        children = psutil.Process(process.pid).children()
+        process.terminate()
+        assert not psutil.wait_procs(children, timeout=60)[1]
+        assert "vllm-calib: interrupted" in process.stderr.read()
+    assert children
+    assert process.returncode == 130
+    assert not list((tmp_path / "run").glob("calib*"))
 
 
 @pytest.mark.parametrize("fault", ["model", "data", "out"])

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -83,6 +84,8 @@ def _run(arguments: argparse.Namespace, engine_flags: Sequence[str]) -> None:
     # This process computes nothing with torch, so it is safe to fork, which saves an import.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # Unwind as for Ctrl-C, or the engine's process would live on and keep the GPU.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     from vllm_calib.driver.job import Job, run_job
     from vllm_calib.report.summary import summary
