@@ -32,7 +32,21 @@ def run_yardstick(arguments: argparse.Namespace, stock: bool) -> dict[str, Any]:
         result = json.loads(file.read_text())
     if (result["vllm"] == upstream.VERSION) != stock:
         sys.exit(f"error: the {'stock' if stock else 'capture'} run imported vLLM {result['vllm']}")
+    print(result, file=sys.stderr)  # kept in the log if the other engine fails
     return result
+
+
+def compare(capture: dict[str, Any], stock: dict[str, Any]) -> dict[str, float]:
+    """Requests race the scheduler, so a repeat can form a batch for which Triton stops to compile
+    vLLM's MoE kernel. Such stalls hit either engine, and can move its median by a fifth. So the
+    baseline is always stock's fastest repeat, which can only count against capture.
+    """
+    report = {}
+    for workload in "prefill", "decode":
+        baseline = max(stock[workload])
+        report[f"{workload}_median_ratio"] = round(median(capture[workload]) / baseline, 3)
+        report[f"{workload}_fastest_ratio"] = round(max(capture[workload]) / baseline, 3)
+    return report | {"extra_memory_mib": capture["other_memory_mib"] - stock["other_memory_mib"]}
 
 
 def main() -> None:
@@ -41,13 +55,8 @@ def main() -> None:
     parser.add_argument("--engine", default="{}", help="further LLM keywords for both, as JSON")
     arguments = parser.parse_args()
     capture, stock = (run_yardstick(arguments, stock) for stock in (False, True))
-    report = {
-        f"{workload}_ratio": round(median(capture[workload]) / median(stock[workload]), 3)
-        for workload in ("prefill", "decode")
-    }
-    report["extra_memory_mib"] = capture["other_memory_mib"] - stock["other_memory_mib"]
     runs = {"engine": json.loads(arguments.engine), "stock": stock, "capture": capture}
-    print(json.dumps(report | runs, indent=2))
+    print(json.dumps(compare(capture, stock) | runs, indent=2))
 
 
 if __name__ == "__main__":

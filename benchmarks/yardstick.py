@@ -65,13 +65,8 @@ def generate(llm: Any, requests: int, prompt_tokens: int, new_tokens: int) -> tu
     ids = torch.randint(150_000, (requests, prompt_tokens), generator=seeded).tolist()
     prompts = [{"prompt_token_ids": row} for row in ids]
     greedy = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
-    # Queue all requests first. If they raced the scheduler, each run would form other batches,
-    # and Triton would stop to compile vLLM's MoE kernel for them, for seconds.
-    llm.sleep(level=0)
-    llm.enqueue(prompts, greedy, use_tqdm=False)
     started = time.perf_counter()
-    llm.wake_up(tags=["scheduling"])
-    outputs = llm.wait_for_completion(use_tqdm=False)
+    outputs = llm.generate(prompts, greedy, use_tqdm=False)
     seconds = time.perf_counter() - started
     return sum(prompt_tokens + len(output.outputs[0].token_ids) - 1 for output in outputs), seconds
 
