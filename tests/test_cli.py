@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -21,8 +22,10 @@ def data(tmp_path):
 
 
 @pytest.fixture
-def refusal(tiny, data, tmp_path, capsys):
+def refusal(tiny, data, tmp_path, capsys, monkeypatch):
     """Runs the command with some argument changed, and returns its one line of error."""
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")  # or the command sets it for later tests
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     defaults = {"model": tiny("llama"), "data": data, "out": tmp_path / "run"}
 
     def refuse(*flags, **changes):
@@ -35,7 +38,8 @@ def refusal(tiny, data, tmp_path, capsys):
         assert not list(defaults["out"].glob("calib*"))
         return line
 
-    return refuse
+    yield refuse
+    signal.signal(signal.SIGTERM, on_sigterm)
 
 
 @pytest.mark.cpu
