@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -66,12 +67,12 @@ class Encoder:
 
     def _text(self, text: str) -> list[int]:
         ids = self.tokenizer.encode(text, verbose=False)
-        doubled = self._bos() and ids[:2] == self._bos() * 2  # the text spelled out its own BOS
+        doubled = self._bos and ids[:2] == self._bos * 2  # the text spelled out its own BOS
         return ids[1:] if doubled else ids
 
     def _windows(self, corpus: Corpus) -> list[list[int]]:
         ids = self.tokenizer.encode(corpus.text, add_special_tokens=False, verbose=False)
-        bos = self._bos()
+        bos = self._bos
         if ids[: len(bos)] == bos:
             ids = ids[len(bos) :]
         step = min(self.text_window, self.context - 1) - len(bos)
@@ -87,6 +88,7 @@ class Encoder:
             return_dict=False,
         )
 
+    @cached_property
     def _bos(self) -> list[int]:
         """The BOS token, if the tokenizer starts a text with one."""
         first = self.tokenizer.encode("")[:1]

@@ -38,10 +38,11 @@ def export_imatrix(run: Run, targets: Sequence[Path]) -> None:
     for tensor, entry in entries.items():
         if not (entry.sums <= np.finfo(np.float32).max).all():
             raise CalibError(f"the sums of {tensor} do not fit llama.cpp's float32 numbers")
+    entries = dict(sorted(entries.items()))
     chunks = math.ceil(run.tokens / CHUNK_SIZE)
     for target in targets:
         with atomic(target) as draft:
-            WRITERS[target.suffix](draft, dict(sorted(entries.items())), chunks, data["name"])
+            WRITERS[target.suffix](draft, entries, chunks, data["name"])
 
 
 def _write_gguf(path: Path, entries: dict[str, Entry], chunks: int, dataset: str) -> None:
