@@ -43,7 +43,7 @@ class TorchCpuPlatform(CpuPlatform):
 
         compilation = config.compilation_config
         if compilation.mode is None:
-            compilation.mode = CompilationMode.NONE  # compiling needs g++, and gains little here
+            compilation.mode = CompilationMode.NONE  # compiling needs g++
         compilation.custom_ops = ["none"]
         compilation.pass_config.fuse_norm_quant = compilation.pass_config.fuse_act_quant = False
 

@@ -7,7 +7,7 @@ from typing import Any
 from vllm_calib.errors import CalibError, one_line
 
 SHORTEST_CONTEXT = 2048
-CPU_BATCH_TOKENS = 1024  # enough for full speed, and the progress bar moves several times a minute
+CPU_BATCH_TOKENS = 1024  # so that the progress bar moves several times a minute
 
 
 def require_platform() -> Any:
