@@ -20,7 +20,8 @@ UPSTREAM_DIST_INFO = f"vllm-{upstream.VERSION}.dist-info"
 # Section 4(b) of the Apache licence asks for this in each changed file.
 CHANGE_NOTICE = b"\n# Modified by vllm-calib. See NOTICE in this distribution's licence folder.\n"
 REGULAR_FILE = 0o100644
-REQUIREMENTS = ["gguf>=0.19", "huggingface_hub", "safetensors"]  # beyond what upstream asks for
+# Beyond what upstream asks for.
+REQUIREMENTS = ["gguf>=0.19", "huggingface_hub", "ml_dtypes", "safetensors"]
 
 
 def build(folder: Path, editable: bool = False) -> Path:

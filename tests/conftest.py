@@ -46,5 +46,11 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
+def variables(monkeypatch):
+    """Sets variables for one test."""
+    return lambda values: [monkeypatch.setenv(name, str(value)) for name, value in values.items()]
+
+
+@pytest.fixture
 def capture_on(monkeypatch):
     monkeypatch.setenv("VLLM_CALIB_CAPTURE_IMATRIX", "1")

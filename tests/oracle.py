@@ -31,7 +31,11 @@ STACKED = {
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64).eval()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64).eval()
+    for module in model.modules():
+        if type(module).__name__ == "Glm4MoeTopkRouter":  # its float32 weights fail in float64
+            module.register_forward_hook(lambda _, __, chosen: (chosen[0], chosen[1].double()))
+    return model
 
 
 @torch.no_grad()

@@ -34,6 +34,13 @@ class Recording:
     def recorded_steps(self):
         return self.steps
 
+    def loaded(self):
+        """Bytes of the decoder layers' weights, and the layers that have a KV cache."""
+        layers = self.model_runner.get_model().model.layers
+        return sum(weight.nbytes for weight in layers.parameters()), len(
+            self.model_runner.kv_caches
+        )
+
     def remove_tap(self, name):
         self.model_runner.get_model().get_submodule(name).calib_tap = None
 
@@ -71,43 +78,40 @@ class GpuWorker(Recording, Worker):
 
 
 class TwinGpuWorker(GpuWorker):
-    """Runs each kernel's PyTorch twin beside it, in the same graphs and on the same tensors."""
+    """Runs each tap's PyTorch twin beside its kernel, in the same graphs and on the same tensors."""
 
     def load_model(self, **keywords):
-        from vllm_calib.kernels import square_sum
-        from vllm_calib.kernels.expert_square_sum import expert_square_sum_torch
-        from vllm_calib.statistics import imatrix
+        from vllm_calib.capture import tap
+        from vllm_calib.kernels import expert_column_totals, output_totals, router_totals
 
-        schema = "(Tensor x, Tensor row_mask, Tensor(a!) sums, Tensor(b!) counts) -> ()"
-        twin = torch.library.custom_op(
-            "probe::twin",
-            square_sum.square_sum_torch,
-            mutates_args=["sums", "counts"],
-            schema=schema,
-        )
+        self.twins = {}
 
-        class Both(imatrix.SquareSums):
-            def __init__(self, *arguments):
-                super().__init__(*arguments)
-                self.twin_sums, self.twin_counts = self.sums.clone(), self.counts.clone()
+        def both(kernel, twin):
+            def run(*arguments, **totals):
+                kernel(*arguments, **totals)
+                key = kernel.__name__, totals["counts"].data_ptr()
+                if key not in self.twins:  # in vLLM's first warm-up, before any graph
+                    self.twins[key] = totals, {name: t.clone() for name, t in totals.items()}
+                twin(*arguments, **self.twins[key][1])
 
-            def add_dense(self, x):
-                square_sum.square_sum(x, self.row_mask, self.sums, self.counts)
-                torch.ops.probe.twin(x, self.row_mask, self.twin_sums, self.twin_counts)
+            return run
 
-            def add_routed(self, x, routing):
-                super().add_routed(x, routing)
-                expert_square_sum_torch(x, routing, self.row_mask, self.twin_sums, self.twin_counts)
-
-        self.twin_op, imatrix.SquareSums = twin, Both
+        for module, name in [
+            (tap, "column_totals"),
+            (expert_column_totals, "expert_column_totals"),
+            (output_totals, "output_totals"),
+            (router_totals, "router_totals"),
+        ]:
+            kernels = (getattr(module, f"{name}_{kind}") for kind in ("triton", "torch"))
+            setattr(module, f"{name}_triton", both(*kernels))
         super().load_model(**keywords)
 
     def twin_differences(self):
-        """By site: whether the counts are equal, and the largest relative error of any sum."""
-        return {
-            name: (
-                bool((site.counts == site.twin_counts).all()),
-                float(((site.sums - site.twin_sums).abs() / site.twin_sums.clamp(1e-30)).max()),
-            )
-            for name, site in self.model_runner.calib.statistics["imatrix"].sites.items()
-        }
+        """By kernel and total, the largest relative error of any element."""
+        worst = {}
+        for (kernel, _), (totals, twins) in self.twins.items():
+            for name, twin in twins.items():
+                error = float(((totals[name] - twin).abs() / twin.double().clamp(1e-30)).max())
+                key = f"{kernel}.{name}"
+                worst[key] = error if not error <= worst.get(key, 0) else worst.get(key, 0)
+        return worst

@@ -9,12 +9,12 @@ import oracle
 import traffic
 from imatrix_files import read_gguf
 from processes import run_traffic, write_jsonl
+from signal_checks import assert_signals, switches
 from tiny_models import MODELS, VOCABULARY
+from traffic import HAZARDS
 from vllm_calib import CalibError, calibrate, save_run
 
 pytestmark = pytest.mark.cpu
-
-HAZARDS = {"padding", "one-token batch", "chunked prefill", "preemption", "early stop"}
 
 
 def assert_exact(model, results, out):
@@ -23,7 +23,7 @@ def assert_exact(model, results, out):
     print(f"worst relative error {worst:.1e}")
 
 
-def capture_traffic(model, out, worker, **arguments):
+def capture_traffic(model, out, worker, signals=False, **arguments):
     """Check the traffic's statistics, and return the hazards that it met."""
     arguments |= traffic.CRAMPED | {"worker_cls": f"probe_workers.{worker}"}
     with traffic.engine(model, **arguments) as llm:
@@ -34,6 +34,8 @@ def capture_traffic(model, out, worker, **arguments):
         save_run(llm, out)
         (steps,) = llm.collective_rpc("recorded_steps")
     assert_exact(model, results, out)
+    if signals:
+        assert_signals(out, traffic.oracle_trace(model, results))
     return traffic.hazards_met(steps, results)
 
 
@@ -42,7 +44,7 @@ def test_sums_equal_the_oracle_under_every_hazard(name, tiny, tmp_path, capture_
     assert capture_traffic(tiny(name), tmp_path, "NanPaddingCpuWorker") == HAZARDS
 
 
-def test_async_scheduling_does_not_count_a_stop_token(tiny, tmp_path, capture_on, monkeypatch):
+def test_async_scheduling_does_not_count_a_stop_token(tiny, tmp_path, variables, monkeypatch):
     from vllm_calib.cpu.platform import TorchCpuPlatform
 
     configure = TorchCpuPlatform.check_and_update_config
@@ -52,7 +54,8 @@ def test_async_scheduling_does_not_count_a_stop_token(tiny, tmp_path, capture_on
         config.scheduler_config.async_scheduling = True
 
     monkeypatch.setattr(TorchCpuPlatform, "check_and_update_config", staticmethod(keep_async))
-    met = capture_traffic(tiny("qwen3_moe"), tmp_path, "AsyncCpuWorker")
+    variables(switches())
+    met = capture_traffic(tiny("qwen3_moe"), tmp_path, "AsyncCpuWorker", signals=True)
     assert met == HAZARDS | {"forwarded stop token"}
 
 
@@ -67,15 +70,17 @@ def test_the_compile_cache_never_serves_a_graph_without_taps(tiny, tmp_path):
         "moe_backend": "triton",
     }
     variables = {"VLLM_CACHE_ROOT": tmp_path / "cache", "VLLM_CALIB_CPU_FALLBACK": 1}
-    off, cold, warm = (
-        run_traffic(model, tmp_path / name, arguments, capture=name != "off", **variables)
-        for name in ("off", "cold", "warm")
-    )
+    off = run_traffic(model, tmp_path / "off", arguments, capture=False, **variables)
+    variables |= switches()
+    cold = run_traffic(model, tmp_path / "cold", arguments, **variables)
+    variables["VLLM_CALIB_OUTPUT_RESERVOIR_CAP"] = 5  # no part of the graph
+    warm = run_traffic(model, tmp_path / "warm", arguments, **variables)
     from_cache = ["Directly load AOT compilation" in run["log"] for run in (off, cold, warm)]
     assert from_cache == [False, False, True]
     for run in cold, warm:
         assert run["results"] == off["results"]
         assert_exact(model, run["results"], run["out"])
+        assert_signals(run["out"], traffic.oracle_trace(model, run["results"]))
 
 
 def test_calibrate_covers_prompts_and_greedy_answers(tiny, tmp_path):

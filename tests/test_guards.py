@@ -8,6 +8,7 @@ import pytest
 from processes import run
 from vllm_calib import CalibError
 from vllm_calib.cpu import fallback_platform
+from vllm_calib.options import Options
 from vllm_calib.settings import Settings
 
 
@@ -65,8 +66,9 @@ def test_a_malformed_switch_is_not_taken_for_off(monkeypatch):
 
 def test_exported_switches_are_put_back():
     before = dict(os.environ)
-    with Settings.from_names("all").exported():
-        assert Settings.from_environment().capture == ("imatrix",)
+    settings = Settings(("imatrix", "absmax"), ("ROUTER",), Options(max_layer=2, input_cov_gib=0.5))
+    with settings.exported():
+        assert Settings.from_environment() == settings
     assert os.environ == before
 
 

@@ -1,101 +1,229 @@
 """Each kernel and its twin against NumPy: on the GPU if there is one, or else interpreted."""
 
+import sys
+from importlib import import_module
+
 import numpy as np
 import pytest
 import torch
 
 from conftest import HAS_GPU
-from vllm_calib.kernels.expert_square_sum import expert_square_sum_torch, expert_square_sum_triton
-from vllm_calib.kernels.routing import Routing
-from vllm_calib.kernels.square_sum import square_sum_torch, square_sum_triton
+from kernel_inputs import (
+    DEVICE,
+    DOMAINS,
+    DTYPES,
+    activations,
+    assert_totals,
+    choices,
+    exact,
+    grouped,
+    labels,
+    real_pairs,
+    row_mask,
+)
+from processes import TESTS, run
+from vllm_calib.kernels.draw_samples import EMPTY
+from vllm_calib.kernels.expert_epilogue import Epilogue
+from vllm_calib.kernels.gram_triangles import packed, triangle_shape
 
-DEVICE = "cuda" if HAS_GPU else "cpu"
-# Triton's interpreter gets bfloat16 wrong without a word.
-DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
-
-
-def activations(real, width, dtype):
-    """A strided matrix with NaN in its padding, whose squares overflow float16."""
-    x = (300 * torch.randn(len(real), width + 3)).to(DEVICE, dtype)[:, :width]
-    x[~real] = torch.nan
-    return x
-
-
-def row_mask(rows):
-    torch.manual_seed(rows)
-    mask = torch.rand(rows + 5) < 0.7
-    mask[0] = mask[rows:] = True  # what lies past the batch must not be read
-    return mask.to(DEVICE)
-
-
-def grouped(topk_ids, block_size):
-    choices, pairs = topk_ids.flatten().tolist(), topk_ids.numel()
-    if block_size is None:
-        used = torch.tensor([pairs * 16], dtype=torch.int32, device=DEVICE)
-        return Routing(topk_ids, None, topk_ids.flatten(), used, 16)
-    order, owners = [], []
-    for expert in sorted(set(choices)):
-        order += [pair for pair, choice in enumerate(choices) if choice == expert]
-        order += [pairs] * (-len(order) % block_size)
-        owners += [expert] * (len(order) // block_size - len(owners))
-    stale = [*order, *[0] * block_size], [*owners, 0], [len(order)]
-    tensors = (torch.tensor(values, dtype=torch.int32, device=DEVICE) for values in stale)
-    return Routing(topk_ids, *tensors, block_size)
+dtypes = pytest.mark.parametrize("dtype", DTYPES)
+groupings = pytest.mark.parametrize(
+    ("tokens", "top_k", "experts", "width", "block_size"),
+    [(1, 2, 16, 40, None), (3, 1, 16, 300, None), (23, 3, 5, 257, 16), (70, 2, 2, 33, 64)],
+)
 
 
-def assert_adds(update, sums, counts):
-    """Twice, to show that it adds to its state."""
-    state = [torch.zeros_like(torch.from_numpy(array), device=DEVICE) for array in (sums, counts)]
-    update(*state)
-    update(*state)
-    np.testing.assert_allclose(state[0].cpu(), 2 * sums, rtol=1e-6)
-    np.testing.assert_array_equal(state[1].cpu(), 2 * counts)
+def both(name):
+    module = import_module(f"vllm_calib.kernels.{name}")
+    twins = [getattr(module, f"{name}_{kind}") for kind in ("triton", "torch")]
+    return pytest.mark.parametrize("kernel", twins)
 
 
-@pytest.mark.parametrize("implementation", [square_sum_triton, square_sum_torch])
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "width"), [(1, 1), (7, 257), (33, 96), (1100, 300)])
-def test_square_sum(implementation, dtype, rows, width):
+@both("column_totals")
+@dtypes
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (7, 257), (33, 96), (1100, 130)])
+def test_column_totals(kernel, dtype, rows, width):
     mask = row_mask(rows)
     x = activations(mask[:rows], width, dtype)
-    real = x[mask[:rows]].double().cpu().numpy()
-    assert_adds(
-        lambda *state: implementation(x, mask, *state),
-        (real**2).sum(0, keepdims=True),
-        np.array([len(real)]),
-    )
+    real = exact(x[mask[:rows]])
+    expected = {
+        "counts": np.array([len(real)]),
+        "squares": (real**2).sum(0, keepdims=True),
+        "maxima": abs(real).max(0, keepdims=True),
+    }
+    assert_totals(lambda **totals: kernel(x, mask, **totals), expected)
 
 
-@pytest.mark.parametrize("implementation", [expert_square_sum_triton, expert_square_sum_torch])
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("row_per_pair", [False, True])
-@pytest.mark.parametrize(
-    ("tokens", "top_k", "experts", "width", "block_size"),
-    [(1, 2, 16, 40, None), (3, 1, 16, 600, None), (37, 3, 7, 513, 16), (150, 2, 3, 33, 64)],
-)
-def test_expert_square_sum(
-    implementation, dtype, row_per_pair, tokens, top_k, experts, width, block_size
-):
-    mask = row_mask(tokens)
-    real = mask[:tokens]
-    topk_ids = torch.rand(tokens, experts).topk(top_k).indices.to(DEVICE, torch.int32)
-    topk_ids[~real] = 1 << 20  # a router given NaN may choose anything
-    x = activations(real.repeat_interleave(top_k) if row_per_pair else real, width, dtype)
-    sums, counts = np.zeros((experts, width)), np.zeros(experts, dtype=np.int64)
-    values = x.double().cpu().numpy()
-    for token in real.nonzero().flatten().tolist():
-        for choice, expert in enumerate(topk_ids[token].tolist()):
-            sums[expert] += values[token * top_k + choice if row_per_pair else token] ** 2
-            counts[expert] += 1
-    routing = grouped(topk_ids, block_size)
-    assert_adds(lambda *state: implementation(x, routing, mask, *state), sums, counts)
-
-
-@pytest.mark.parametrize("implementation", [square_sum_triton, square_sum_torch])
-def test_a_long_sum_still_takes_small_terms(implementation):
+@both("column_totals")
+def test_a_long_sum_still_takes_small_terms(kernel):
     sums = torch.full((1, 4), 2.0**45, dtype=torch.float64, device=DEVICE)
     counts = torch.full((1,), 2**45, device=DEVICE)
     ones = torch.ones(3, 4, device=DEVICE)
-    implementation(ones, ones[:, 0].bool(), sums, counts)
+    kernel(ones, ones[:, 0].bool(), counts, sums)
     assert sums.tolist() == [[2.0**45 + 3] * 4]
     assert counts.tolist() == [2**45 + 3]
+
+
+@both("column_totals")
+def test_a_maximum_keeps_a_nan_in_a_real_row(kernel):
+    x = torch.tensor([[1, torch.nan], [-2, 3]], device=DEVICE)
+    mask, maxima = x[:, 0].bool(), x.new_zeros(1, 2)
+    for rows in x, x[1:]:
+        kernel(rows, mask, mask.new_zeros(1, dtype=torch.int64), maxima=maxima)
+    np.testing.assert_array_equal(exact(maxima), [[2, np.nan]])
+
+
+@both("expert_column_totals")
+@dtypes
+@groupings
+@pytest.mark.parametrize("row_per_pair", [False, True])
+def test_expert_column_totals(
+    kernel, dtype, row_per_pair, tokens, top_k, experts, width, block_size
+):
+    mask = row_mask(tokens)
+    real = mask[:tokens]
+    weights, ids = choices(real, top_k, experts)
+    x = activations(real.repeat_interleave(top_k) if row_per_pair else real, width, dtype)
+    counts, (squares, weighted, maxima) = np.zeros(experts), np.zeros((3, experts, width))
+    for token, choice, expert in real_pairs(real, ids):
+        row = exact(x[token * top_k + choice if row_per_pair else token])
+        counts[expert] += 1
+        squares[expert] += row**2
+        weighted[expert] += (float(weights[token, choice]) * row) ** 2
+        maxima[expert] = np.maximum(maxima[expert], abs(row))
+    routing = grouped(weights, ids, block_size)
+    assert_totals(
+        lambda **totals: kernel(x, routing, mask, **totals),
+        {"counts": counts, "squares": squares, "weighted_squares": weighted, "maxima": maxima},
+    )
+
+
+@both("router_totals")
+@dtypes
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "experts"), [(1, 1, 2), (70, 3, 7), (21, 8, 160), (1030, 1, 3)]
+)
+def test_router_totals(kernel, dtype, tokens, top_k, experts):
+    mask = row_mask(tokens)
+    real = mask[:tokens]
+    logits = activations(real, experts, dtype, scale=2) + 100  # exp(100) overflows float32
+    weights, ids = choices(real, top_k, experts)
+    domains, positions = labels(real, DOMAINS), labels(real, 4)
+    counts, sums, scores = np.zeros((3, DOMAINS, 2, experts))
+    for token, choice, expert in real_pairs(real, ids):
+        group = int(domains[token]), int(positions[token] == 0)
+        counts[group][expert] += 1
+        sums[group][expert] += float(weights[token, choice])
+        powers = np.exp(exact(logits[token]))
+        scores[group] += (choice == 0) * powers / powers.sum()
+    assert_totals(
+        lambda **totals: kernel(logits, weights, ids, mask, domains, positions, **totals),
+        {"counts": counts, "weights": sums, "scores": scores},
+        rtol=3e-6,
+    )
+
+
+@both("output_totals")
+@groupings
+def test_output_totals(kernel, tokens, top_k, experts, width, block_size):
+    mask = row_mask(tokens)
+    real = mask[:tokens]
+    weights, ids = choices(real, top_k, experts)
+    domains, tiles = labels(real, DOMAINS), -(-width // 64)
+    squares, largest = (
+        activations(real.repeat_interleave(top_k), tiles, torch.float32).abs().T.contiguous()
+        for _ in range(2)
+    )
+    counts, saliency, maxima = np.zeros((3, DOMAINS, experts))
+    for token, choice, expert in real_pairs(real, ids):
+        place, pair = (int(domains[token]), expert), token * top_k + choice
+        counts[place] += 1
+        saliency[place] += float(weights[token, choice]) * exact(squares[:, pair]).sum() ** 0.5
+        maxima[place] = max(maxima[place], exact(largest[:, pair]).max())
+    routing = grouped(weights, ids, block_size)
+    assert_totals(
+        lambda **totals: kernel(Epilogue(squares, largest), routing, mask, domains, **totals),
+        {"counts": counts, "saliency": saliency, "maxima": maxima},
+    )
+
+
+def test_expert_epilogue():
+    """vLLM decides once, at import, whether it has Triton. So this needs a process of its own."""
+    interpreted = {} if HAS_GPU else {"CUDA_VISIBLE_DEVICES": ""}
+    log = run(sys.executable, "-m", "pytest", TESTS / "epilogue_cases.py", **interpreted).stdout
+    assert " passed" in log
+
+
+@both("draw_samples")
+@pytest.mark.parametrize(
+    ("steps", "top_k", "experts", "capacity"),
+    [([1, 2], 2, 16, 1), ([9, 30, 1, 17], 3, 5, 7), ([1100, 40], 2, 3, 20)],
+)
+def test_draw_samples(kernel, steps, top_k, experts, capacity):
+    keys = torch.full((experts, capacity), EMPTY, device=DEVICE)
+    counts, written = keys.new_zeros(experts), keys.clone()
+    offered = [[] for _ in range(experts)]
+    for tokens in steps:
+        mask = row_mask(tokens)
+        _, ids = choices(mask[:tokens], top_k, experts, stray=0)
+        row_keys = (torch.randint(2**20, (tokens,)) + 2**61).to(DEVICE)  # all equal as floats
+        row_keys[-1] = row_keys[0]
+        won = kernel(ids, mask, row_keys, keys, counts).long()
+        assert len(won[won >= 0].unique()) == (won >= 0).sum()
+        written.view(-1)[won[won >= 0]] = row_keys.repeat_interleave(top_k)[won >= 0]
+        for token, _, expert in real_pairs(mask[:tokens], ids):
+            offered[expert].append(int(row_keys[token]))
+    assert counts.tolist() == [len(seen) for seen in offered]
+    assert keys.sort().values.tolist() == [sorted(s + [EMPTY] * 20)[:capacity] for s in offered]
+    assert written.tolist() == keys.tolist()
+
+
+@both("buffer_rows")
+@dtypes
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "rows_per_token", "width"), [(1, 0, 1, 1), (19, 3, 1, 600), (11, 2, 2, 33)]
+)
+def test_buffer_rows(kernel, dtype, tokens, top_k, rows_per_token, width):
+    mask = row_mask(tokens)
+    real = mask[:tokens]
+    ids = choices(real, top_k, 7)[1] if top_k else None
+    x = activations(real.repeat_interleave(rows_per_token), width, dtype)
+    size, pairs, filled = rows_per_token * width, max(top_k, 1), 2
+    values = x.new_full((32 + (filled + tokens) * size,), 5)
+    experts = mask.new_full((3 + (filled + tokens) * pairs,), 9, dtype=torch.int32)
+    expected = exact(values), exact(experts)
+
+    def check(*place):
+        numbers = (torch.tensor(given, device=DEVICE) for given in (place, [filled]))
+        kernel(x, ids, mask, *numbers, values, experts)
+        np.testing.assert_array_equal(exact(values), expected[0])
+        np.testing.assert_array_equal(exact(experts), expected[1])
+
+    check(-1, -1)
+    for token in real.nonzero().flatten().tolist():
+        expected[0][32:].reshape(-1, size)[filled + token] = exact(x).reshape(tokens, -1)[token]
+        expected[1][3:].reshape(-1, pairs)[filled + token] = exact(ids[token]) if top_k else 0
+    check(32, 3)
+
+
+@both("gram_triangles")
+@dtypes
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "rows_per_token", "experts", "width"),
+    [(1, 1, 1, 1, 1), (90, 2, 1, 4, 300), (5, 3, 3, 16, 129), (6000, 1, 1, 1, 16)],
+)
+def test_gram_triangles(kernel, dtype, tokens, top_k, rows_per_token, experts, width):
+    real = row_mask(tokens)[:tokens]
+    _, ids = choices(real, top_k, experts, stray=experts)
+    x = activations(real.repeat_interleave(rows_per_token), width, dtype).contiguous()
+    triangles = x.new_zeros(experts, *triangle_shape(width), dtype=torch.float32)
+    counts = real.new_zeros(experts, dtype=torch.int64)
+    for _ in range(2):
+        kernel(x, ids.flatten(), triangles, counts)
+    by_pair, lower = exact(x).repeat(top_k // rows_per_token, 0), np.tril_indices(width)
+    for expert in range(experts):
+        rows = by_pair[exact(ids).ravel() == expert]
+        gram = 2 * rows.T @ rows
+        scale = np.sqrt(np.outer(gram.diagonal(), gram.diagonal()))[lower]
+        assert (abs(exact(packed(triangles, width)[expert]) - gram[lower]) <= 2e-5 * scale).all()
+        assert counts[expert] == 2 * len(rows)

@@ -29,12 +29,23 @@ MODELS = {
     "qwen2": {},
     "qwen3": {"head_dim": 32},
 }
+# Sigmoid scores with a bias, shared experts, a scaled output and a plain torch.nn.Linear as gate.
+GLM = {
+    "model_type": "glm4_moe",
+    "head_dim": 64,
+    "moe_intermediate_size": 96,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 2.5,
+}
+WITHOUT_GGUF_NAMES = {"sigmoid": GLM, "grouped": GLM | {"n_group": 4, "topk_group": 2}}
 
 
 @torch.no_grad()
 def save(name, folder, **overrides):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **COMMON | MODELS[name] | overrides)
+    given = {"model_type": name} | COMMON | (MODELS | WITHOUT_GGUF_NAMES)[name] | overrides
+    config = transformers.AutoConfig.for_model(**given)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for key, weight in model.named_parameters():
         # Unequal channels and layers, so that sums in the wrong order or place cannot pass.
@@ -42,5 +53,8 @@ def save(name, folder, **overrides):
             weight.uniform_(0.3, 1.7)
         elif weight.dim() > 1 and key.split(".")[-2] in ("v_proj", "up_proj", "input_linear"):
             weight *= torch.rand(*weight.shape[:-1], 1) + 0.5
+    for key, buffer in model.named_buffers():
+        if key.endswith("e_score_correction_bias"):
+            buffer.uniform_(-0.1, 0.1)
     model.save_pretrained(folder)
     return folder

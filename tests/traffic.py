@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from tiny_models import VOCABULARY
 
 STOP_TOKENS = list(range(3, VOCABULARY, 16))
+HAZARDS = {"padding", "one-token batch", "chunked prefill", "preemption", "early stop"}
 CRAMPED = {
     "max_model_len": 160,
     "max_num_batched_tokens": 48,  # long prompts are prefilled in chunks
@@ -48,6 +49,10 @@ def batches():
     ]
 
 
+def domain(prompt):
+    return ("code", "math", "prose")[len(prompt) % 3]
+
+
 def send(llm):
     """Returns a dict per request: prompt, answer, and why it ended."""
     from vllm import SamplingParams
@@ -57,7 +62,12 @@ def send(llm):
         llm.sleep(level=0)  # queue the whole batch first, so that every run has the same steps
         llm.enqueue(
             [{"prompt_token_ids": prompt} for prompt, _ in batch],
-            [SamplingParams(temperature=0, detokenize=False, **rest) for _, rest in batch],
+            [
+                SamplingParams(
+                    temperature=0, detokenize=False, extra_args={"calib_domain": domain(p)}, **rest
+                )
+                for p, rest in batch
+            ],
             use_tqdm=False,
         )
         llm.wake_up(tags=["scheduling"])
@@ -93,3 +103,20 @@ def hazards_met(steps, results):
         "graph replay": any(step["graph"] for step in steps),
     }
     return {hazard for hazard, met in found.items() if met}
+
+
+def oracle_trace(model, results):
+    import signal_oracle
+
+    domains = [domain(result["prompt"]) for result in results]
+    return signal_oracle.trace(model, read_by_model(results), domains)
+
+
+def read(llm, prompts):
+    """Prefill only, in one batch if they fit."""
+    from vllm import SamplingParams
+
+    llm.sleep(level=0)
+    llm.enqueue([{"prompt_token_ids": ids} for ids in prompts], SamplingParams(max_tokens=1))
+    llm.wake_up(tags=["scheduling"])
+    llm.wait_for_completion(use_tqdm=False)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from vllm_calib.defaults import CHUNK_SIZE, TEXT_WINDOW
 from vllm_calib.errors import CalibError
-from vllm_calib.settings import Settings
+from vllm_calib.options import FLAGS, Options, flag
+from vllm_calib.settings import Selection
 from vllm_calib.statistics import STATISTICS
 from vllm_calib.version import VERSION
 
@@ -50,19 +51,29 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("model", metavar="MODEL", help="a folder, or a Hugging Face model id")
     run.add_argument("--data", metavar="FILE", required=True, help="a .jsonl or .txt file")
     run.add_argument("--out", metavar="RUN", required=True, help="the folder to write to")
+    large = [name for name, entry in STATISTICS.items() if entry.large]
     run.add_argument(
         "--capture",
         metavar="NAMES",
-        help=f"comma-separated: {', '.join(STATISTICS)}, or all (default: imatrix)",
+        help=f"comma-separated: {', '.join(STATISTICS)}, or all "
+        f"(default: those that the model has, without {', '.join(large)})",
     )
-    for flag, default, meaning in [
+    for name, default, meaning in [
         ("--max-new-tokens", 0, "also capture up to N greedy tokens after each prompt"),
         ("--chunk-size", CHUNK_SIZE, "prompts between two checks of the counts"),
         ("--text-window", TEXT_WINDOW, "tokens in each piece of a plain text file"),
     ]:
         run.add_argument(
-            flag, type=int, default=default, metavar="N", help=f"{meaning} (default: {default})"
+            name, type=int, default=default, metavar="N", help=f"{meaning} (default: {default})"
         )
+    for option in FLAGS:
+        kind, meaning = option.metadata["kind"], option.metadata["meaning"]
+        if kind is bool:
+            run.add_argument(flag(option), action="store_const", const=True, help=meaning)
+        else:
+            shown = "all" if option.name == "max_layer" else option.default
+            meaning = f"{meaning} (default: {shown})"
+            run.add_argument(flag(option), type=kind, metavar="N", help=meaning)
     # These engine flags say where the model is, which is checked before vLLM is imported.
     run.add_argument("--revision", help=argparse.SUPPRESS)
     run.add_argument("--hf-token", "--hf_token", nargs="?", const=True, help=argparse.SUPPRESS)
@@ -71,10 +82,14 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser(
         "export", help="write a stored run in another tool's format", allow_abbrev=False
     )
-    export.add_argument("target", choices=["imatrix"])
+    export.add_argument("target", choices=["imatrix", "sidecars"])
     export.add_argument("run", metavar="RUN", help="a run's folder")
     export.add_argument(
-        "--out", metavar="PATH", type=Path, required=True, help="a .gguf or .dat file"
+        "--out",
+        metavar="PATH",
+        type=Path,
+        required=True,
+        help="a .gguf or .dat file for imatrix, and a new folder for sidecars",
     )
     return parser
 
@@ -96,7 +111,8 @@ def _run(arguments: argparse.Namespace, engine_flags: Sequence[str]) -> None:
         model=arguments.model,
         data=Path(arguments.data),
         layout=Layout(Path(arguments.out)),
-        settings=Settings.from_names(arguments.capture),
+        selection=Selection.parse(arguments.capture),
+        options=Options.from_environment().changed(vars(arguments)),
         max_new_tokens=arguments.max_new_tokens,
         chunk_size=arguments.chunk_size,
         text_window=arguments.text_window,
@@ -111,7 +127,12 @@ def _export(arguments: argparse.Namespace) -> None:
     from vllm_calib.export.imatrix import WRITERS, export_imatrix
     from vllm_calib.store.run import open_run
 
-    if arguments.out.suffix not in WRITERS:
+    if arguments.target == "sidecars":
+        from vllm_calib.export.sidecars import export_sidecars
+
+        export_sidecars(open_run(arguments.run), arguments.out)
+    elif arguments.out.suffix in WRITERS:
+        export_imatrix(open_run(arguments.run), [arguments.out])
+    else:
         raise CalibError(f"--out must end in {' or '.join(WRITERS)}, which selects the format")
-    export_imatrix(open_run(arguments.run), [arguments.out])
     print(f"Wrote {arguments.out}")

@@ -1,7 +1,20 @@
-"""Defaults that the command and the Python interface share."""
+"""Defaults and names that the command, the driver and the workers share."""
 
 CHUNK_SIZE = 200
 """Prompts between two checks of the counts."""
 
 TEXT_WINDOW = 512
 """Tokens in each piece of a plain text file, as in llama-imatrix."""
+
+DOMAIN_ARGUMENT = "calib_domain"
+"""The key in a request's extra_args that names its domain."""
+
+UNKNOWN_DOMAIN = "unknown"
+OTHER_DOMAINS = "(other)"
+MAX_DOMAINS = 128
+"""The domains that are kept apart. The last one is OTHER_DOMAINS, and takes all the rest."""
+
+REPLAY_KEY = "calib_replay"
+"""Set in the engine's additional_config by a driver that can send its tokens again."""
+
+GIB = 1 << 30

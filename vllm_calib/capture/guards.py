@@ -1,20 +1,35 @@
 """Engine settings that capture cannot count exactly: defaults change, and choices are refused."""
 
+import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from vllm import envs
 from vllm.logger import init_logger
 
+from vllm_calib.capture import callbacks, exits, process
 from vllm_calib.errors import CalibError
-from vllm_calib.settings import Settings
+from vllm_calib.settings import TAPS, Settings
+from vllm_calib.spelling import check_spelling
+from vllm_calib.statistics import STATISTICS
+from vllm_calib.store.layout import Layout
 
 logger = init_logger("vllm.calib")
 
 
 def adjust_defaults(engine_args: Any, model_config: Any) -> None:
-    if not Settings.from_environment().capture:
+    for warning in check_spelling():
+        logger.warning_once(warning)
+    settings = Settings.from_environment()
+    if not settings.capturing:
+        if settings.options.output_dir:
+            logger.warning("VLLM_CALIB_OUTPUT_DIR is set, but no VLLM_CALIB_CAPTURE_* switch is.")
         return
+    if folder := settings.options.output_dir:
+        layout = Layout(Path(folder))
+        layout.refuse_existing(settings)
+        layout.prepare()
     if engine_args.enable_prefix_caching is None:
         engine_args.enable_prefix_caching = False
         logger.warning("Capture turns prefix caching off: cached tokens would not be counted.")
@@ -25,9 +40,40 @@ def adjust_defaults(engine_args: Any, model_config: Any) -> None:
 
 
 def check_config(config: Any) -> None:
-    if Settings.from_environment().capture:
+    settings = Settings.from_environment()
+    if settings.options.max_layer >= 0:
+        for setting in _conflicts_with_early_exit(config):
+            raise CalibError(f"early exit cannot run with {setting}")
+    if settings.capturing:
         for setting, reason in _conflicts(config):
             raise CalibError(f"capture cannot run with {setting}: {reason}")
+        if not config.model_config.is_moe:
+            refuse_expert_signals(settings, "this model")
+    if config.parallel_config.distributed_executor_backend not in ("uni", "external_launcher"):
+        callbacks.require_none()
+
+
+def check_client(finalizer: weakref.finalize) -> None:
+    """Called in a process that is about to start, or join, an engine in another one."""
+    callbacks.require_none()
+    process.note_client(finalizer)
+    if exits.is_recording():
+        exits.unwind_on_signals()
+
+
+def refuse_expert_signals(settings: Settings, what: str) -> None:
+    wanted = [name for name in settings.capture if STATISTICS[name].needs_experts]
+    for name in wanted + [TAPS[tap] for tap in settings.taps]:
+        raise CalibError(f"{name} needs a mixture of experts, and {what} has no such layer")
+
+
+def _conflicts_with_early_exit(config: Any) -> Iterator[str]:
+    if config.parallel_config.pipeline_parallel_size > 1:
+        yield "pipeline parallelism"
+    if config.speculative_config is not None:
+        yield "speculative decoding"
+    if config.model_config.is_encoder_decoder:
+        yield "an encoder-decoder model"
 
 
 def _conflicts(config: Any) -> Iterator[tuple[str, str]]:

@@ -1,5 +1,6 @@
-"""Capture in one worker: the mask, the taps and the statistics of a loaded model."""
+"""Capture in one worker: the rows, the taps and the statistics of a loaded model."""
 
+import threading
 from pkgutil import resolve_name
 from typing import Any
 
@@ -8,75 +9,155 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from vllm_calib.capture.guards import check_config
+from vllm_calib.capture import exits
+from vllm_calib.capture.guards import check_config, refuse_expert_signals
+from vllm_calib.capture.listeners import Listeners
+from vllm_calib.capture.memory import covariance_budget
+from vllm_calib.capture.model_taps import ModelTaps
+from vllm_calib.capture.rows import Rows
+from vllm_calib.capture.step import Requests
+from vllm_calib.defaults import MAX_DOMAINS, REPLAY_KEY
+from vllm_calib.driver.recorder import Recorder
 from vllm_calib.settings import Settings
 from vllm_calib.statistics import STATISTICS
+from vllm_calib.statistics.base import Statistic
 
-
-def attach_capture(runner: Any) -> "Session | None":
-    """Called by the model runner once the weights are loaded, and before any forward pass."""
-    settings = Settings.from_environment()
-    return Session(runner, settings) if settings.capture else None
+PIECE_BYTES = 1 << 26
 
 
 class Session:
     def __init__(self, runner: Any, settings: Settings) -> None:
-        # With capture off, the engine loads no kernel and registers no op of ours.
-        from vllm_calib.capture.row_mask import RowMask
-        from vllm_calib.capture.taps import Taps
+        self.config, self.settings = runner.vllm_config, settings
+        check_config(self.config)
+        model = runner.model_config
+        self.last_layer = settings.last_layer(model.get_total_num_hidden_layers())
+        self.requests = Requests()
+        self.rows = Rows(runner.max_num_tokens, runner.device)
+        self.tokens = torch.zeros(MAX_DOMAINS, dtype=torch.int64, device=runner.device)
 
-        check_config(runner.vllm_config)
-        self.mask = RowMask(runner.max_num_tokens, runner.device)
-        self.tokens = torch.zeros((), dtype=torch.int64, device=runner.device)
-        self.statistics = {
-            name: resolve_name(STATISTICS[name].implementation)(self.mask.tensor)
-            for name in settings.capture
-        }
-        hidden_size = runner.model_config.get_hidden_size()
-        self.taps = Taps(runner.model, hidden_size, list(self.statistics.values()))
+        is_cut = self.last_layer is not None
+        self.taps = ModelTaps(runner.model, self.rows, model.get_hidden_size(), model.dtype, is_cut)
+        if not self.taps.moe:
+            refuse_expert_signals(settings, "what is loaded of this model")
+        self.statistics: dict[str, Statistic] = {}
+        for name in settings.capture:
+            kind = resolve_name(f"vllm_calib.statistics.{STATISTICS[name].implementation}")
+            self.statistics[name] = kind(self.taps, settings.options)
+        self.covariance: Any = self.statistics.get("input-covariance")
+        self.listeners = Listeners(self.taps, settings)
+        self.taps.attach(runner.model)
+
+        self.between_steps = threading.RLock()
+        self.reading = threading.local()
+        self.recorder = Recorder(self) if settings.options.output_dir else None
+        exits.end_with_parent()
+
+    def needs_python(self) -> bool:
+        return self.listeners.listening
 
     def begin_step(self, runner: Any, lengths: np.ndarray) -> None:
-        self.mask.arm(runner, lengths)
+        self.between_steps.acquire()
+        exits.begin_step()
+        self.step = self.requests.next_step(runner, lengths)
+        self.rows.arm(self.step)
+        if runner.use_async_scheduling:
+            self.rows.drop_stop_tokens(self.step, runner.input_ids.gpu)
+        for statistic in self.statistics.values():
+            statistic.begin_step(self.step)
+        self.listeners.begin_step(self.step, runner.input_ids.gpu)
 
     def end_step(self, hidden_states: Tensor) -> None:
-        self.taps.output(hidden_states)
-        self.tokens += self.mask.tensor.sum()
-        self.mask.clear()
+        self.taps.output.read(hidden_states)
+        rows = len(self.step.positions)
+        self.tokens.index_add_(0, self.rows.domains[:rows], self.rows.mask[:rows].long())
+        for statistic in self.statistics.values():
+            statistic.end_step(self.step)
+        self.listeners.end_step()
+        self.rows.clear()
+        self.between_steps.release()
+        exits.end_step()
 
-    # The rest are worker calls. They run between steps, and return plain data.
+    def call(self, method: str, *arguments: Any) -> Any:
+        with self.between_steps, torch.inference_mode():
+            return getattr(self, method)(*arguments)
+
+    # The rest are worker calls. They return plain data.
+
+    def take_memory(self, spare: int | None) -> int:
+        """Of the bytes that would go to the KV cache, if its size is not fixed."""
+        if self.covariance is None:
+            return 0
+        budget = covariance_budget(self.config, self.settings.options, spare)
+        extra = self.config.additional_config
+        return self.covariance.allocate(budget, isinstance(extra, dict) and REPLAY_KEY in extra)
+
+    def use_folder(self, folder: str) -> None:
+        """Keep what waits for the end of the run there, in place of the temporary folder."""
+        if blocks := self.statistics.get("block-outputs"):
+            blocks.folder = folder  # type: ignore[attr-defined]
 
     def audit(self) -> dict[str, Any]:
         """The tokens that the mask let through, and what each statistic made of them."""
-        sites = [
-            (name, site, fields)
-            for name, statistic in self.statistics.items()
-            for site, fields in statistic.state().items()
-        ]
-        rows = torch.stack([fields["counts"].sum() for _, _, fields in sites])
-        finite = torch.stack([_all_finite(fields) for _, _, fields in sites])
+        names, found = [], []
+        for name, statistic in self.statistics.items():
+            statistic.settle()
+            for site, (rows_per_token, fields) in statistic.sites.items():
+                names.append((name, site, rows_per_token))
+                found.append(torch.stack([fields["counts"].sum(), _all_finite(fields)]))
+        results = torch.stack(found).tolist() if found else []
         return {
-            "tokens": int(self.tokens),
-            "sites": [
-                (name, site, self.taps.rows_per_token[site], *found)
-                for (name, site, _), *found in zip(
-                    sites, rows.tolist(), finite.tolist(), strict=True
-                )
-            ],
+            "tokens": int(self.tokens.sum()),
+            "sites": [(*name, *result) for name, result in zip(names, results, strict=True)],
         }
 
-    def dump(self) -> dict[str, bytes]:
-        """Each statistic as a safetensors file. Workers need no disk in common with the driver."""
+    def describe(self) -> dict[str, Any]:
+        bos = getattr(self.config.model_config.hf_text_config, "bos_token_id", None)
+        starts_with_bos = isinstance(bos, int) and self.requests.first_tokens == {bos}
         return {
-            name: safetensors.torch.save(
-                {
-                    f"{site}.{field}": tensor.cpu()
-                    for site, fields in statistic.state().items()
-                    for field, tensor in fields.items()
-                }
-            )
-            for name, statistic in self.statistics.items()
+            "sites": {name: list(statistic.sites) for name, statistic in self.statistics.items()},
+            "large_bytes": sum(
+                statistic.stored_bytes()
+                for name, statistic in self.statistics.items()
+                if STATISTICS[name].large
+            ),
+            "passes": len(self.covariance.windows) if self.covariance else 1,
+            "moe_layers": [layer.site for layer in self.taps.moe],
+            "max_layer": self.last_layer,
+            "options": self.settings.options.recorded(self.settings.capture),
+            "domains": list(zip(self.requests.domains, self.tokens.tolist(), strict=False)),
+            "bos_token_id": bos if starts_with_bos else None,
         }
+
+    def open_file(self, name: str, sites: list[str]) -> None:
+        """Start reading some sites as a safetensors file. Workers need no disk in common."""
+        statistic, domains = self.statistics[name], len(self.requests.domains)
+        statistic.settle()
+        tensors = {
+            f"{site}.{field}": tensor.cpu()
+            for site in sites
+            for field, tensor in statistic.stored(site, domains).items()
+        }
+        self.reading.rest = memoryview(safetensors.torch.save(tensors))
+
+    def read_file(self) -> bytes:
+        """Its next piece, which is empty at the end."""
+        rest = self.reading.rest
+        self.reading.rest = rest[PIECE_BYTES:] or b""
+        return bytes(rest[:PIECE_BYTES])
+
+    def next_window(self) -> None:
+        """Give the covariance's memory to the next layers. All else is over, and is dropped."""
+        self.covariance.next_window()
+        self.statistics = {"input-covariance": self.covariance}
+        self.listeners.muted = True
+        self.tokens.zero_()
+
+    def close(self) -> None:
+        if self.recorder is not None:
+            self.recorder.close()
 
 
 def _all_finite(fields: dict[str, Tensor]) -> Tensor:
-    return torch.stack([tensor.isfinite().all() for tensor in fields.values()]).all()
+    # A sum needs no memory, however large the tensor. Empty slots of a reservoir hold zeros.
+    floats = [tensor for tensor in fields.values() if tensor.is_floating_point()]
+    return torch.stack([tensor.sum().isfinite() for tensor in floats]).all().long()

@@ -2,12 +2,16 @@
 
 from pathlib import Path
 
-from vllm_calib.settings import CPU_FALLBACK, Settings, is_on
+from vllm_calib.options import is_on
+from vllm_calib.settings import CPU_FALLBACK, Settings
+from vllm_calib.spelling import check_spelling
 
 
 def fallback_platform(devices: Path = Path("/dev")) -> str | None:
     """Our platform's class, or None. vLLM asks only after it has found no platform."""
-    if not (Settings.from_environment().capture or is_on(CPU_FALLBACK)):
+    check_spelling()  # or a misspelt switch would show only as a missing device
+    settings = Settings.from_environment()
+    if not (settings.capturing or settings.options.max_layer >= 0 or is_on(CPU_FALLBACK)):
         return None
     # A GPU whose driver is broken should fail at once, not crawl on the CPU for days.
     if any(devices.glob("nvidia[0-9]*")):

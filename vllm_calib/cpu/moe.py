@@ -9,6 +9,8 @@ import triton.language
 from torch import Tensor
 from vllm import _custom_ops
 
+from vllm_calib.kernels.expert_epilogue import Epilogue, expert_epilogue_torch
+
 PACKAGE = "vllm.model_executor.layers.fused_moe"
 
 
@@ -91,6 +93,7 @@ def _grouped_product(
     config: dict[str, int],
     *,
     B_bias: Tensor | None = None,
+    calib_epilogue: Epilogue | None = None,
     **_: Any,
 ) -> None:
     if x_scale is not None or matrix_scale is not None:
@@ -108,6 +111,8 @@ def _grouped_product(
         result[pairs] = torch.nn.functional.linear(
             x[pairs // pairs_per_row], matrices[expert], bias
         )
+    if calib_epilogue is not None:
+        expert_epilogue_torch(calib_epilogue, result, config["BLOCK_SIZE_N"])
     if weighted and routing_weights is not None:
         result *= routing_weights.reshape(-1, 1)
 

@@ -32,6 +32,17 @@ class TorchCpuWorker(CPUWorker):
         init_workspace_manager(torch.device("cpu"))
         self.model_runner = CPUModelRunner(self.vllm_config, torch.device("cpu"))
 
+    def determine_available_memory(self) -> int:
+        kv_cache_bytes = super().determine_available_memory()
+        self.calib_call("take_memory", None)
+        return kv_cache_bytes
+
+    def shutdown(self) -> None:
+        """The parent's goes on to free CUDA memory, and fails."""
+        if (runner := getattr(self, "model_runner", None)) is not None:
+            self.calib_call("close")
+            runner.model = None
+
 
 def _sample(logits: torch.Tensor) -> torch.Tensor:
     return torch.multinomial(logits.softmax(-1, dtype=torch.float32), 1).flatten()

@@ -1,13 +1,15 @@
 """Turn rows into the token ids that the model will read."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from vllm_calib.data.rows import Chat, Corpus, Row, Text, TokenIds
+from vllm_calib.defaults import MAX_DOMAINS, OTHER_DOMAINS
 from vllm_calib.errors import CalibError, one_line
 
 
@@ -17,11 +19,19 @@ class Prompt:
     new_tokens: int
     """The most tokens to generate after it."""
     truncated: bool
+    domain: str
 
     @property
     def most_tokens(self) -> int:
         """The most tokens it can pass through the model. The last generated one never does."""
         return len(self.ids) + max(self.new_tokens - 1, 0)
+
+
+def pool_rare_domains(prompts: Sequence[Prompt]) -> list[Prompt]:
+    """Where there are more domains than can be kept apart, keep those with the most prompts."""
+    common = Counter(prompt.domain for prompt in prompts).most_common(MAX_DOMAINS - 1)
+    kept = {domain for domain, _ in common}
+    return [p if p.domain in kept else replace(p, domain=OTHER_DOMAINS) for p in prompts]
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,7 @@ class Encoder:
         kept = ids[: self.context - 1]  # vLLM samples one token even if nobody wants it
         wanted = 0 if _is_answered(row) else self.max_new_tokens
         new_tokens = min(wanted, self.context - len(kept))
-        return Prompt(np.array(kept, dtype=np.int32), new_tokens, len(kept) < len(ids))
+        return Prompt(np.array(kept, dtype=np.int32), new_tokens, len(kept) < len(ids), row.domain)
 
     def _sequences(self, row: Row) -> list[list[int]]:
         if isinstance(row, TokenIds):

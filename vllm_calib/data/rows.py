@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_calib.defaults import UNKNOWN_DOMAIN
 from vllm_calib.errors import CalibError
 
 PROMPT_KEYS = ("prompt", "user", "input", "question")
@@ -14,12 +15,14 @@ class TokenIds:
     where: str
     """File and line, for errors."""
     ids: list[int]
+    domain: str = UNKNOWN_DOMAIN
 
 
 @dataclass(frozen=True)
 class Text:
     where: str
     text: str
+    domain: str = UNKNOWN_DOMAIN
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Corpus:
 
     where: str
     text: str
+    domain: str = UNKNOWN_DOMAIN
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Chat:
     where: str
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
+    domain: str = UNKNOWN_DOMAIN
 
 
 Row = TokenIds | Text | Corpus | Chat
@@ -50,21 +55,27 @@ def parse_row(record: Any, where: str) -> Row | None:
             f"{where}: a row needs one of {', '.join(KEYS)}; "
             f"this one has {', '.join(map(repr, record)) or 'no keys'}"
         )
+    domain = _domain(record.get("domain"))
     if ids := _field(record, "prompt_token_ids", list, where):
         if not all(type(token) is int for token in ids):
             raise CalibError(f"{where}: prompt_token_ids must hold whole numbers only")
-        return TokenIds(where, ids)
+        return TokenIds(where, ids, domain)
     if messages := _field(record, "messages", list, where):
         tools = _field(record, "tools", list, where) or None
-        return Chat(where, [_message(message, where) for message in messages], tools)
+        return Chat(where, [_message(message, where) for message in messages], tools, domain)
     if (text := _field(record, "text", str, where)).strip():
-        return Text(where, text)
+        return Text(where, text, domain)
     for key in PROMPT_KEYS:
         if prompt := _field(record, key, str, where).strip():
             system = _field(record, "system_prompt", str, where).strip()
             opening = [{"role": "system", "content": system}] if system else []
-            return Chat(where, [*opening, {"role": "user", "content": prompt}])
+            return Chat(where, [*opening, {"role": "user", "content": prompt}], domain=domain)
     return None
+
+
+def _domain(value: Any) -> str:
+    name = "" if value is None else str(value).strip()
+    return name.encode(errors="replace").decode() or UNKNOWN_DOMAIN  # JSON allows lone surrogates
 
 
 def _field(record: dict[str, Any], key: str, kind: type, where: str) -> Any:

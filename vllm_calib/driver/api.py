@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from vllm_calib.defaults import CHUNK_SIZE, TEXT_WINDOW
-from vllm_calib.driver import record, worker_calls
+from vllm_calib.driver import record
 from vllm_calib.driver.job import Job, run_job
+from vllm_calib.driver.worker_calls import Workers
 from vllm_calib.errors import CalibError
-from vllm_calib.settings import Settings
+from vllm_calib.options import FLAGS, Options
+from vllm_calib.settings import Selection, Settings
 from vllm_calib.store.layout import Layout
 from vllm_calib.store.run import Run
+from vllm_calib.store.writer import write_record
 
 
 def calibrate(
@@ -28,13 +31,16 @@ def calibrate(
 ) -> Run:
     """Pass a data file through a model, and write the run to the folder `out`.
 
-    The arguments are those of `vllm-calib run`. Other keywords go to vLLM's EngineArgs.
+    The arguments are those of `vllm-calib run`, such as max_layer. Keywords that are none of
+    its options go to vLLM's EngineArgs.
     """
+    options = {option.name: engine_args.pop(option.name, None) for option in FLAGS}
     job = Job(
         model=os.fspath(model),
         data=Path(data),
         layout=Layout(Path(out)),
-        settings=Settings.from_names(capture),
+        selection=Selection.parse(capture),
+        options=Options.from_environment().changed(options),
         max_new_tokens=max_new_tokens,
         chunk_size=chunk_size,
         text_window=text_window,
@@ -48,10 +54,12 @@ def save_run(llm: Any, out: str | os.PathLike[str]) -> Run:
     """Write all that a vllm.LLM has captured since it started to the folder `out`."""
     if llm.llm_engine.has_unfinished_requests():
         raise CalibError("cannot save while requests are running")
-    tokens = worker_calls.audit(llm, None, "cannot save")
-    if not tokens:
+    workers = Workers.of(llm)
+    if not workers.audit(None, "cannot save"):
         raise CalibError("nothing to save: the engine has read no tokens yet")
     layout = Layout(Path(out))
-    with layout.claimed():
-        facts = record.describe(llm) | {"data": {"name": "requests"}, "tokens": tokens}
-        return record.write(llm, layout, facts)
+    with layout.claimed(Settings(tuple(workers.describe()["sites"]))):
+        with write_record(layout.stats) as draft:
+            record.add_all(workers, draft, record.describe(llm.llm_engine.vllm_config))
+        record.export_all(draft.run, layout)
+    return draft.run

@@ -2,17 +2,18 @@
 
 from typing import Any
 
-from vllm_calib.driver import worker_calls
 from vllm_calib.driver.model_files import fingerprint
+from vllm_calib.driver.worker_calls import Workers
 from vllm_calib.errors import CalibError
 from vllm_calib.export.imatrix import export_imatrix
+from vllm_calib.statistics import STATISTICS, has_sidecar
 from vllm_calib.store.layout import Layout
-from vllm_calib.store.run import Run, write_run
+from vllm_calib.store.run import Run
+from vllm_calib.store.writer import Draft
 
 
-def describe(llm: Any) -> dict[str, Any]:
-    """The manifest's sections on the model and the engine."""
-    config = llm.llm_engine.vllm_config
+def describe(config: Any) -> dict[str, Any]:
+    """What a manifest says of the model and the engine, for requests from anywhere."""
     model = config.model_config
     return {
         "model": {
@@ -29,14 +30,40 @@ def describe(llm: Any) -> dict[str, Any]:
             "max_model_len": model.max_model_len,
             "hf_overrides": model.hf_overrides if isinstance(model.hf_overrides, dict) else None,
         },
+        "data": {"name": "requests"},
     }
 
 
-def write(llm: Any, layout: Layout, facts: dict[str, Any]) -> Run:
-    # The record goes first: every export can be made again from it.
-    run = write_run(layout.stats, facts, worker_calls.dump(llm))
+def add_all(workers: Workers, draft: Draft, facts: dict[str, Any]) -> None:
+    """Add what the workers hold, which must have passed the audit."""
+    found = workers.describe()
+    draft.facts = facts | {
+        "model": facts["model"] | {"moe_layers": found["moe_layers"]},
+        "settings": facts["settings"] | {"max_layer": found["max_layer"], **found["options"]},
+        "tokens": sum(tokens for _, tokens in found["domains"]),
+        "domains": [{"name": name, "tokens": tokens} for name, tokens in found["domains"]],
+        "bos_token_id": found["bos_token_id"],
+    }
+    add_statistics(workers, draft)
+
+
+def add_statistics(workers: Workers, draft: Draft) -> None:
+    for name, sites in workers.describe()["sites"].items():
+        if STATISTICS[name].large:
+            for site in sites:
+                draft.add_part(name, site, workers.file(name, [site]))
+        else:
+            draft.add(name, workers.file(name, sites))
+
+
+def export_all(run: Run, layout: Layout) -> None:
+    """Write the outside formats."""
+    from vllm_calib.export.sidecars import export_sidecars
+
     try:
-        export_imatrix(run, [layout.imatrix_gguf, layout.imatrix_dat])
+        if has_sidecar(run.manifest["statistics"]):
+            export_sidecars(run, layout.sidecars)
+        if "imatrix" in run.manifest["statistics"]:
+            export_imatrix(run, [layout.imatrix_gguf, layout.imatrix_dat])
     except CalibError as error:
         raise CalibError(f"{error}. The statistics are safe in {run.path}") from error
-    return run

@@ -23,7 +23,7 @@ def require_known(architecture: str) -> None:
     if architecture not in ARCHITECTURES:
         raise CalibError(
             f"this release has no GGUF names for {architecture}; "
-            f"it covers {', '.join(ARCHITECTURES)}"
+            f"it covers {', '.join(ARCHITECTURES)}. Every statistic but imatrix works without"
         )
 
 

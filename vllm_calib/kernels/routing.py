@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 
@@ -11,6 +14,7 @@ class Routing(NamedTuple):
     Pair `token * top_k + choice` goes to expert `topk_ids[token, choice]`.
     """
 
+    topk_weights: Tensor
     topk_ids: Tensor
     sorted_pairs: Tensor | None
     """Pairs in blocks of one expert each, filled up with numbers past the last pair.
@@ -21,3 +25,22 @@ class Routing(NamedTuple):
     padded_pairs: Tensor
     """One number: how much of sorted_pairs is in use. The rest is uninitialized."""
     block_size: int
+
+
+@triton.jit
+def load_pairs(  # type: ignore[no-untyped-def]
+    sorted_pairs, row_mask, block, slot, pairs, TOP_K: tl.constexpr, BLOCK_SIZE: tl.constexpr
+):
+    """The pairs in some slots of a block, and which of them belong to real tokens."""
+    if sorted_pairs is None:
+        pair = tl.where(slot == 0, block, pairs)
+    else:
+        pair = tl.load(
+            sorted_pairs + block * BLOCK_SIZE + slot, mask=slot < BLOCK_SIZE, other=pairs
+        )
+    return pair, tl.load(row_mask + pair // TOP_K, mask=pair < pairs, other=0) != 0
+
+
+def real_experts(topk_ids: Tensor, row_mask: Tensor) -> Tensor:
+    """Ids that are safe as indices: a padding row of NaN may be routed anywhere."""
+    return torch.where(row_mask[: len(topk_ids), None], topk_ids, 0).long()

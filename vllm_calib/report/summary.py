@@ -1,10 +1,12 @@
 """The lines that close a run."""
 
-import re
 import shlex
 
 import numpy as np
 
+from vllm_calib.defaults import OTHER_DOMAINS
+from vllm_calib.sites import layer_of
+from vllm_calib.statistics import STATISTICS, has_sidecar
 from vllm_calib.store.layout import Layout
 from vllm_calib.store.run import Run
 
@@ -20,24 +22,47 @@ def summary(run: Run, layout: Layout) -> str:
         lines.append(f"Cut:      {data['truncated_rows']:,} rows, to their first {limit:,} tokens")
     if data["skipped_rows"]:
         lines.append(f"Skipped:  {data['skipped_rows']:,} empty rows")
-    lines += _expert_lines(run)
-    imatrix = shlex.quote(str(layout.imatrix_gguf))
-    lines += [
-        f"Files:    {layout.imatrix_gguf}",
-        f"          {layout.imatrix_dat}",
-        f"          {layout.stats}",
-        "Next, with the model converted by llama.cpp's convert_hf_to_gguf.py:",
-        f"  llama-quantize --imatrix {imatrix} model.gguf model-Q4_K_M.gguf Q4_K_M",
-    ]
+    captured = run.manifest["statistics"]
+    lines.append(f"Captured: {', '.join(captured)}")
+    if (last := run.manifest["settings"].get("max_layer")) is not None:
+        layers = run.manifest["model"]["layers"]
+        lines.append(f"Layers:   0 to {last} of {layers}; the rest have no statistics")
+    lines += _domain_lines(run) + _expert_lines(run)
+    files = [layout.imatrix_gguf, layout.imatrix_dat] if "imatrix" in captured else []
+    files += [layout.sidecars, layout.stats] if has_sidecar(captured) else [layout.stats]
+    lines += [f"{'' if index else 'Files:':10}{file}" for index, file in enumerate(files)]
+    if "imatrix" in captured and last is None:
+        imatrix = shlex.quote(str(layout.imatrix_gguf))
+        lines += [
+            "Next, with the model converted by llama.cpp's convert_hf_to_gguf.py:",
+            f"  llama-quantize --imatrix {imatrix} model.gguf model-Q4_K_M.gguf Q4_K_M",
+        ]
     return "\n".join(lines)
 
 
-def _expert_lines(run: Run) -> list[str]:
-    counts = {
-        int(match[1]): fields["counts"]
-        for site, fields in run.statistic("imatrix").items()
-        if (match := re.search(r"\.(\d+)\..*\.experts\.down_proj$", site))
+def _domain_lines(run: Run) -> list[str]:
+    tokens = {domain["name"]: domain["tokens"] for domain in run.manifest.get("domains", ())}
+    if OTHER_DOMAINS in tokens:
+        pooled = f"{tokens[OTHER_DOMAINS]:,} tokens of others as {OTHER_DOMAINS}"
+        return [f"Domains:  {len(tokens) - 1} kept apart, and {pooled}"]
+    return [f"Domains:  {len(tokens)}"] if len(tokens) > 1 else []
+
+
+def _expert_counts(run: Run) -> dict[int, np.ndarray]:
+    """Tokens of each expert, by decoder layer. Every small statistic has them."""
+    small = [n for n in run.manifest["statistics"] if not STATISTICS[n].large]
+    if not small:
+        return {}
+    name = "routing-stats" if "routing-stats" in small else small[0]
+    return {
+        layer_of(site): fields["counts"].reshape(-1, fields["counts"].shape[-1]).sum(0)
+        for site, fields in run.statistic(name).items()
+        if "experts" in site.split(".")
     }
+
+
+def _expert_lines(run: Run) -> list[str]:
+    counts = _expert_counts(run)
     if not counts:
         return []
     every = np.concatenate(list(counts.values()))
@@ -49,9 +74,10 @@ def _expert_lines(run: Run) -> list[str]:
         (layer, np.flatnonzero(row == 0)) for layer, row in sorted(counts.items()) if not row.all()
     ]
     if unreached:
-        lines.append(
-            "          These got no token, so llama.cpp will weight their channels equally:"
-        )
+        fallback = "llama.cpp will weight their channels equally"
+        if "imatrix" not in run.manifest["statistics"]:
+            fallback = "their statistics read 0"
+        lines.append(f"          These got no token, so {fallback}:")
     for layer, experts in unreached[:LISTED_LAYERS]:
         rest = len(experts) - LISTED_EXPERTS
         listed = ", ".join(map(str, experts[:LISTED_EXPERTS]))

@@ -1,30 +1,54 @@
 """What a statistic is given, and what it must provide."""
 
-from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple
 
 from torch import Tensor
 
-from vllm_calib.kernels.routing import Routing
-
-DenseReader = Callable[[Tensor], None]
-"""Takes a layer's input, [rows, width]. It is traced by torch.compile, so it may only call ops."""
-
-ExpertReader = Callable[[Tensor, Routing], None]
-"""Takes an input of the experts: one row a token, or one row a (token, choice) pair."""
+from vllm_calib.capture.model_taps import ModelTaps
+from vllm_calib.capture.step import Step
+from vllm_calib.capture.tap import Tap
+from vllm_calib.options import Options
 
 
-class Statistic(Protocol):
-    """Allocates its state when asked for a reader, and only updates it in place afterwards.
+class Site(NamedTuple):
+    """A statistic's state at one place in the model."""
 
-    A site is one input of one layer, named after the module that takes it.
-    """
+    rows_per_token: int
+    fields: dict[str, Tensor]
+    """Live tensors. `counts` holds the rows added, and the audit checks all for NaN."""
 
-    def __init__(self, row_mask: Tensor) -> None: ...
 
-    def dense_reader(self, site: str, width: int) -> DenseReader: ...
+class Statistic:
+    """Allocates its state when the model loads, and only updates it in place afterwards."""
 
-    def expert_reader(self, site: str, width: int, experts: int) -> ExpertReader: ...
+    def __init__(self, taps: ModelTaps, options: Options) -> None:
+        self.sites: dict[str, Site] = {}
 
-    def state(self) -> dict[str, dict[str, Tensor]]:
-        """Tensors by site and field. The field `counts` holds the rows that a site has added."""
+    def keep(self, tap: Tap, **totals: str) -> None:
+        """Make a site of a tap's counts and some of its totals, given as field=total."""
+        fields = {field: tap.total(total) for field, total in totals.items()}
+        self.sites[tap.site] = Site(tap.rows_per_token, fields | {"counts": tap.total("counts")})
+
+    def begin_step(self, step: Step) -> None:
+        """Runs on the host before each real forward pass, with the mask set."""
+
+    def end_step(self, step: Step) -> None:
+        """Runs after it."""
+
+    def settle(self) -> None:
+        """Bring the sites up to date. Runs between steps, before they are read."""
+
+    def stored(self, site: str, domains: int) -> dict[str, Tensor]:
+        """A site's fields as the record holds them, for a run with this many domains."""
+        return self.sites[site].fields
+
+    def stored_bytes(self) -> int:
+        """The size of its files, as far as that is known before the run."""
+        return sum(t.nbytes for site in self.sites.values() for t in site.fields.values())
+
+
+class ByDomain(Statistic):
+    """The first dimension of each field is the domain."""
+
+    def stored(self, site: str, domains: int) -> dict[str, Tensor]:
+        return {name: tensor[:domains] for name, tensor in self.sites[site].fields.items()}

@@ -12,34 +12,50 @@ from vllm_calib.errors import CalibError, one_line
 
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
-    """Yield a path to write a file or a flat folder at; then sync it and rename it to target."""
-    try:
+    """Yield a path to write a file or a folder at; then sync it and rename it to target."""
+    with writing(target):
         scratch = Path(
             tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".tmp", dir=target.parent)
         )
         try:
             draft = scratch / target.name
             yield draft
-            for path in [*draft.iterdir(), draft] if draft.is_dir() else [draft]:
-                _sync(path)
+            sync(draft)
             refuse_existing(target)
             draft.rename(target)
-            _sync(target.parent)
+            _sync_one(target.parent)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise CalibError(f"cannot write {target}: {one_line(error)}") from error
+
+
+def make_folder(folder: Path) -> None:
+    with writing(folder):
+        folder.mkdir(exist_ok=True)
 
 
 def refuse_existing(*targets: Path) -> None:
     for target in targets:
         if os.path.lexists(target):
             raise CalibError(
-                f"{target} already exists, and is never overwritten: choose another --out"
+                f"{target} already exists, and is never overwritten: choose another place"
             )
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
+    """A file, or a folder with all in it."""
+    for inner in [*path.rglob("*"), path] if path.is_dir() else [path]:
+        _sync_one(inner)
+
+
+def _sync_one(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

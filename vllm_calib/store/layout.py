@@ -9,6 +9,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from vllm_calib.errors import CalibError, one_line
+from vllm_calib.settings import Settings
+from vllm_calib.statistics import has_sidecar
 from vllm_calib.store.atomic import refuse_existing
 
 
@@ -29,24 +31,47 @@ class Layout:
     def imatrix_dat(self) -> Path:
         return self.folder / f"{self.stem}.imatrix.dat"
 
-    def refuse_existing(self) -> None:
-        refuse_existing(self.stats, self.imatrix_gguf, self.imatrix_dat)
+    @property
+    def sidecars(self) -> Path:
+        return self.folder / "sidecars"
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Create the folder, prove it writable and free, and hold it against other runs."""
-        lock = FileLock(self.folder / f".{self.stem}.lock", timeout=0)
-        try:
+    @property
+    def raw(self) -> Path:
+        return self.folder / f"{self.stem}.raw"
+
+    def refuse_existing(self, settings: Settings | None = None) -> None:
+        """Refuse an earlier run, and whatever else these settings would write over."""
+        refuse_existing(self.stats, self.imatrix_gguf, self.imatrix_dat)
+        if settings and has_sidecar(settings.capture):
+            refuse_existing(self.sidecars)
+        if settings and settings.bare_taps and settings.options.output_dir:
+            refuse_existing(self.raw)
+
+    def prepare(self) -> None:
+        """Create the folder, and prove it writable."""
+        with self._writing():
             self.folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=self.folder, buffering=0) as probe:
                 probe.write(b"\0")
+
+    @contextmanager
+    def claimed(self, settings: Settings | None = None) -> Iterator[None]:
+        """Prepare the folder, prove it free, and hold it against other runs."""
+        self.prepare()
+        lock = FileLock(self.folder / f".{self.stem}.lock", timeout=0, thread_local=False)
+        with self._writing():
             lock.acquire()
+        try:
+            self.refuse_existing(settings)
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except Timeout:
             raise CalibError(f"another run is writing to {self.folder}") from None
         except OSError as error:
             raise CalibError(f"cannot write to {self.folder}: {one_line(error)}") from error
-        try:
-            self.refuse_existing()
-            yield
-        finally:
-            lock.release()

@@ -3,17 +3,17 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
-import safetensors.numpy
+import safetensors
 
 from vllm_calib.errors import CalibError, one_line
-from vllm_calib.store.atomic import atomic
 from vllm_calib.store.layout import Layout
-from vllm_calib.version import VERSION
 
 FORMAT = "vllm-calib-run"
 FORMAT_VERSION = 1
@@ -26,6 +26,15 @@ REQUIRED = {
     "tokens": int,
     "statistics": {},
 }
+DTYPES: dict[str, Any] = {
+    "I64": np.int64,
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+}
+
+Fields = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -39,21 +48,37 @@ class Run:
         """How many tokens the statistics cover."""
         return self.manifest["tokens"]
 
-    def statistic(self, name: str) -> dict[str, dict[str, np.ndarray]]:
-        """A statistic's arrays by site and field, checked against the manifest."""
+    def statistic(self, name: str) -> Mapping[str, Fields]:
+        """A statistic's arrays by site and field, checked against the manifest.
+
+        A small statistic comes as a dict. A large one reads a site each time that it is asked for.
+        """
         entry = self.manifest["statistics"].get(name)
         if entry is None:
             raise CalibError(f"{self.path} has no {name}: it needs a run with --capture {name}")
-        _require(entry, {"file": str, "sha256": str}, self.path / MANIFEST, name)
-        file = self.path / entry["file"]
-        content = _read(file)
-        if hashlib.sha256(content).hexdigest() != entry["sha256"]:
-            raise CalibError(f"{file} is damaged: its checksum differs from the manifest's")
-        sites: dict[str, dict[str, np.ndarray]] = {}
-        for key, array in sorted(safetensors.numpy.load(content).items()):
-            site, _, field = key.rpartition(".")
-            sites.setdefault(site, {})[field] = array
-        return sites
+        if isinstance(entry, dict) and "parts" in entry:
+            _require(entry, {"parts": {}}, self.path / MANIFEST, name)
+            return _Parts(self.path, entry["parts"])
+        return _load(self.path, entry, name)
+
+
+class _Parts(Mapping[str, Fields]):
+    def __init__(self, folder: Path, entries: dict[str, Any]) -> None:
+        self.folder, self.entries = folder, entries
+
+    def __getitem__(self, site: str) -> Fields:
+        found = _load(self.folder, self.entries[site], site)
+        _require(found, {site: {}}, self.folder / MANIFEST)
+        return found[site]
+
+    def __contains__(self, site: object) -> bool:
+        return site in self.entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
@@ -79,20 +104,24 @@ def open_run(path: str | os.PathLike[str]) -> Run:
     return Run(folder, manifest)
 
 
-def write_run(path: Path, facts: dict[str, Any], statistics: dict[str, bytes]) -> Run:
-    """Commit a record with one rename. Each statistic comes as a safetensors file."""
-    files = {
-        name: {"file": f"{name}.safetensors", "sha256": hashlib.sha256(content).hexdigest()}
-        for name, content in statistics.items()
-    }
-    header = {"format": FORMAT, "format_version": FORMAT_VERSION, "written_by": VERSION}
-    manifest = header | facts | {"statistics": files}
-    with atomic(path) as draft:
-        draft.mkdir()
-        for name, content in statistics.items():
-            (draft / files[name]["file"]).write_bytes(content)
-        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2, default=str) + "\n")
-    return Run(path, manifest)
+def files_of(manifest: dict[str, Any]) -> Iterator[dict[str, str]]:
+    for entry in manifest["statistics"].values():
+        yield from entry["parts"].values() if "parts" in entry else [entry]
+
+
+def _load(folder: Path, entry: Any, name: str) -> dict[str, Fields]:
+    _require(entry, {"file": str, "sha256": str}, folder / MANIFEST, name)
+    file = folder / entry["file"]
+    content = _read(file)
+    if hashlib.sha256(content).hexdigest() != entry["sha256"]:
+        raise CalibError(f"{file} is damaged: its checksum differs from the manifest's")
+    sites: dict[str, Fields] = {}
+    # safetensors.numpy.load knows no bfloat16.
+    for key, tensor in sorted(safetensors.deserialize(content), key=lambda item: item[0]):
+        site, _, field = key.rpartition(".")
+        array = np.frombuffer(tensor["data"], DTYPES[tensor["dtype"]])
+        sites.setdefault(site, {})[field] = array.reshape(tensor["shape"])
+    return sites
 
 
 def _require(value: Any, shape: Any, file: Path, key: str = "") -> None:

@@ -1,0 +1,47 @@
+"""Every statistic through the real engine, against the float64 oracle."""
+
+import pytest
+
+import traffic
+from signal_checks import SWITCHES, assert_signals, switches
+from vllm_calib import CalibError, save_run
+
+pytestmark = pytest.mark.cpu
+
+ENGINE = traffic.CRAMPED | {"worker_cls": "probe_workers.NanPaddingCpuWorker"}
+
+
+def capture(model, out):
+    with traffic.engine(model, **ENGINE) as llm:
+        (at_start,) = llm.collective_rpc("calib_call", args=("audit",))
+        assert {at_start["tokens"], *(site[3] for site in at_start["sites"])} == {0}
+        results = traffic.send(llm)
+        try:
+            save_run(llm, out)
+        except CalibError as error:
+            assert "no GGUF names for Glm4Moe" in str(error)
+        assert (
+            traffic.hazards_met(llm.collective_rpc("recorded_steps")[0], results) == traffic.HAZARDS
+        )
+    return results
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "qwen2_moe", "granitemoe", "sigmoid", "grouped"])
+def test_all_together(name, tiny, tmp_path, variables):
+    variables(switches())
+    results = capture(tiny(name), tmp_path)
+    assert_signals(tmp_path, traffic.oracle_trace(tiny(name), results))
+
+
+@pytest.fixture(scope="module")
+def traces():
+    return {}
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_each_alone(name, tiny, tmp_path, variables, traces):
+    variables({SWITCHES[name]: 1})
+    results = capture(tiny("qwen3_moe"), tmp_path)
+    if str(results) not in traces:
+        traces[str(results)] = traffic.oracle_trace(tiny("qwen3_moe"), results)
+    assert_signals(tmp_path, traces[str(results)], [name])

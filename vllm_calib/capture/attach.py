@@ -1,0 +1,19 @@
+"""The model runner's way in. With capture off, the engine registers no op of ours."""
+
+from typing import Any
+
+from vllm_calib.capture import callbacks, early_exit, process
+from vllm_calib.settings import Settings
+
+
+def attach_capture(runner: Any) -> Any:
+    """Called once the weights are loaded, and before any forward pass. A Session, or None."""
+    settings = Settings.from_environment()
+    early_exit.check_loaded(runner, settings)
+    callbacks.require_switches(settings)
+    process.note_runner(runner)
+    if not settings.capturing:
+        return None
+    from vllm_calib.capture.session import Session
+
+    return Session(runner, settings)

@@ -1,0 +1,27 @@
+"""How much memory covariance may take."""
+
+from typing import Any
+
+import psutil
+import torch
+
+from vllm_calib.defaults import GIB
+from vllm_calib.errors import CalibError
+from vllm_calib.options import Options
+
+GPU_SHARE = 0.75  # the rest is for the KV cache
+CPU_SHARE = 0.5  # writing a layer's file takes memory too
+
+
+def covariance_budget(config: Any, options: Options, spare: int | None) -> int:
+    """`spare` is what profiling left for the KV cache, or None if the user fixed its size."""
+    on_gpu = config.device_config.device_type == "cuda"
+    if spare is None:
+        free = torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available
+        spare = free - config.cache_config.kv_cache_memory_bytes
+    spare = max(spare, 0)
+    if options.input_cov_gib * GIB > spare:
+        raise CalibError(
+            f"--input-cov-gib is {options.input_cov_gib:g}, and {spare / GIB:.1f} GiB are spare"
+        )
+    return int(options.input_cov_gib * GIB or spare * (GPU_SHARE if on_gpu else CPU_SHARE))

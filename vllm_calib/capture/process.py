@@ -1,0 +1,28 @@
+"""Where this process's engines have their workers: here, or in other processes."""
+
+import os
+import weakref
+from typing import Any
+
+_runners: list[tuple[int, weakref.ref[Any]]] = []
+_clients: list[tuple[int, weakref.finalize]] = []
+# Entries carry a process id, since a forked engine inherits these lists.
+
+
+def note_runner(runner: Any) -> None:
+    _runners[:] = [(os.getpid(), weakref.ref(runner))]
+
+
+def note_client(finalizer: weakref.finalize) -> None:
+    _clients.append((os.getpid(), finalizer))
+
+
+def local_runner() -> Any:
+    """The model runner of the engine that runs in this process, or None."""
+    runners = (reference() for pid, reference in _runners if pid == os.getpid())
+    return next((runner for runner in runners if getattr(runner, "model", None) is not None), None)
+
+
+def workers_are_elsewhere() -> bool:
+    running = any(finalizer.alive for pid, finalizer in _clients if pid == os.getpid())
+    return running and local_runner() is None

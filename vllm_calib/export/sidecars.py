@@ -1,0 +1,179 @@
+"""The .pt files that MoE compression pipelines read. See docs/formats.md.
+
+NumPy does the arithmetic. A process that has computed with torch cannot safely fork an engine.
+"""
+
+import json
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from vllm_calib.errors import CalibError, one_line
+from vllm_calib.export.covariance import covariance_fields
+from vllm_calib.export.scratch import scratch_array
+from vllm_calib.statistics import has_sidecar
+from vllm_calib.store.atomic import atomic, refuse_existing
+from vllm_calib.store.run import Run
+
+
+def export_sidecars(run: Run, target: Path) -> None:
+    """Write the folder `target`."""
+    refuse_existing(target)
+    if not has_sidecar(run.manifest["statistics"]):
+        raise CalibError(f"{run.path} has no statistic with a sidecar, such as reap-scores")
+    with atomic(target) as folder:
+        folder.mkdir()
+        sidecars = Sidecars(run, folder)
+        for name, write in WRITERS.items():
+            if name in run.manifest["statistics"]:
+                write(sidecars)
+
+
+class Sidecars:
+    def __init__(self, run: Run, folder: Path) -> None:
+        self.run, self.folder = run, folder
+        self.layers: list[str] = run.manifest["model"]["moe_layers"]
+
+    def reap_scores(self) -> None:
+        sums, counts = (a.sum(1) for a in self._stacked("reap-scores", "sums", "counts"))
+        self._table("reap_scores", reap_scores=_mean(sums, counts), token_counts=counts)
+
+    def per_expert_max(self) -> None:
+        maxima, counts = self._stacked("per-expert-max", "maxima", "counts")
+        self._table("per_expert_max", per_expert_max=maxima.max(1), token_counts=counts.sum(1))
+
+    def routing_stats(self) -> None:
+        weights, counts = (a.sum(1) for a in self._stacked("routing-stats", "weights", "counts"))
+        self._table("routing_stats", freq=counts, mean_weight=_mean(weights, counts))
+
+    def router_logits_stats(self) -> None:
+        stacked = self._stacked("router-logits-stats", "scores", "counts", "tokens")
+        scores, counts, tokens = (array.sum(1) for array in stacked)
+        self._table(
+            "router_logits_stats",
+            score_sink_sum=scores[:, 1].astype(np.float32),
+            score_normal_sum=scores[:, 0].astype(np.float32),
+            fire_on_sink=counts[:, 1],
+            n_sink_tokens=tokens[:, 1],
+            n_normal_tokens=tokens[:, 0],
+            bos_token_id=self.run.manifest["bos_token_id"],
+        )
+
+    def wanda_scalar_row(self) -> None:
+        sites = self.run.statistic("wanda-scalar-row")
+        means, token_counts = {}, {}
+        for index, layer in enumerate(self.layers):
+            fields = sites[f"{layer}.gate_up_proj"]
+            sums, counts = fields["sums"], fields["counts"]
+            for expert in np.flatnonzero(counts).tolist():
+                means[index, expert, "gate_proj"] = _mean(sums[expert], counts[expert])
+                token_counts[index, expert, "gate_proj"] = int(counts[expert])
+        sizes = self._sizes(len(counts))
+        self._save("wanda_scalar_row", **sizes, sigma_x_g_squared=means, token_counts=token_counts)
+
+    def output_reservoir(self) -> None:
+        sites, seen = self.run.statistic("output-reservoir"), []
+        for index, layer in enumerate(self.layers):
+            fields = sites[layer]
+            if not index:
+                shape = len(self.layers), *fields["samples"].shape
+                reservoir = scratch_array(self.folder, shape, ml_dtypes.bfloat16)
+            reservoir[index] = fields["samples"]
+            seen.append(fields["counts"])
+        self._table(
+            "output_reservoir",
+            reservoir=reservoir,
+            valid_count=np.minimum(seen, shape[2]),
+            total_seen=np.stack(seen),
+            max_tokens=shape[2],
+        )
+
+    def block_hidden(self) -> None:
+        sites = self.run.statistic("block-outputs")
+        (self.folder / "block_hidden").mkdir()
+        for index, layer in enumerate(self.layers):
+            fields = sites[layer]
+            self._save(
+                f"block_hidden/layer_{index:04d}",
+                layer_idx=index,
+                n_prompts_in_subset=len(fields["lengths"]),
+                hidden_states=fields["hidden_states"].astype(ml_dtypes.bfloat16, copy=False),
+                prompt_lengths=fields["lengths"],
+            )
+
+    def covariance(self) -> None:
+        sites = self.run.statistic("input-covariance")
+        try:
+            fields = covariance_fields(sites, self.layers, self.folder, np.float16)
+        except OverflowError as error:
+            print(f"covariance.pt is float32, since {error}.", file=sys.stderr)
+            fields = {}
+        # Outside the handler, whose traceback keeps the first try's disk space.
+        fields = fields or covariance_fields(sites, self.layers, self.folder, np.float32)
+        self._save("covariance", 2, **fields)
+
+    def _stacked(self, statistic: str, *fields: str) -> list[np.ndarray]:
+        """Each field as [layers, domains, ...]."""
+        sites = self.run.statistic(statistic)
+        return [np.stack([sites[layer][field] for layer in self.layers]) for field in fields]
+
+    def _sizes(self, experts: int) -> dict[str, Any]:
+        return {"n_experts": experts, "n_layers": len(self.layers)}
+
+    def _table(self, name: str, **fields: Any) -> None:
+        """Its first field is [layers, experts, ...]."""
+        self._save(name, **self._sizes(next(iter(fields.values())).shape[1]), **fields)
+
+    def _save(self, name: str, schema_version: int = 1, **fields: Any) -> None:
+        # The one form that has both items and attributes, and loads with weights_only=True.
+        payload = OrderedDict(schema_version=schema_version, **_as_torch(fields))
+        vars(payload).update(payload)
+        path = self.folder / f"{name}.pt"
+        try:
+            with path.open("wb") as file:
+                torch.save(payload, file)
+        except RuntimeError as error:  # how torch reports a failed write
+            raise OSError(one_line(error.__context__ or error)) from error
+        manifest = {
+            "schema_version": schema_version,
+            "payload_name": path.name,
+            "size_bytes": path.stat().st_size,
+            "sha256": None,
+            "write_timestamp_iso": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            "extra": {"artifact": name.partition("/")[0]},
+        }
+        path.with_name(f"{path.name}.MANIFEST.json").write_text(json.dumps(manifest, indent=2))
+
+
+def _mean(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return (sums / np.maximum(counts, 1)).astype(np.float32)
+
+
+def _as_torch(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_torch(inner) for key, inner in value.items()}
+    if not isinstance(value, np.ndarray):
+        return value
+    array = np.ascontiguousarray(value)
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+WRITERS: dict[str, Callable[[Sidecars], None]] = {
+    "reap-scores": Sidecars.reap_scores,
+    "routing-stats": Sidecars.routing_stats,
+    "router-logits-stats": Sidecars.router_logits_stats,
+    "per-expert-max": Sidecars.per_expert_max,
+    "wanda-scalar-row": Sidecars.wanda_scalar_row,
+    "output-reservoir": Sidecars.output_reservoir,
+    "block-outputs": Sidecars.block_hidden,
+    "input-covariance": Sidecars.covariance,
+}

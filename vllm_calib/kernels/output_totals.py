@@ -1,0 +1,120 @@
+"""Per domain and expert, finish what the GEMM's epilogue began.
+
+Updates counts, and those of saliency (the sum of routing weight times output norm) and maxima
+that are given. All are [domains, experts].
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_calib.kernels.columns import magnitudes
+from vllm_calib.kernels.expert_epilogue import Epilogue
+from vllm_calib.kernels.routing import Routing, load_pairs, real_experts
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _output_totals_kernel(  # type: ignore[no-untyped-def]
+    partial_squares,
+    partial_maxima,
+    topk_weights,
+    sorted_pairs,
+    block_experts,
+    padded_pairs,
+    row_mask,
+    domains,
+    counts,
+    saliency,
+    maxima,
+    pairs,
+    experts,
+    tiles,
+    TOP_K: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    TILES: tl.constexpr,
+):
+    block = tl.program_id(0)
+    if block * BLOCK_SIZE >= tl.load(padded_pairs):
+        return
+    slot = tl.arange(0, BLOCK_SIZE)
+    pair, real = load_pairs(sorted_pairs, row_mask, block, slot, pairs, TOP_K, BLOCK_SIZE)
+    groups = tl.load(domains + pair // TOP_K, mask=real, other=-1)
+    tile = tl.arange(0, TILES)[None, :]
+    partials, present = tile * pairs + pair[:, None], real[:, None] & (tile < tiles)
+
+    norm = tl.sqrt_rn(tl.sum(tl.load(partial_squares + partials, mask=present, other=0.0), 1))
+    weighted = norm * tl.load(topk_weights + pair, mask=real, other=0.0).to(tl.float32)
+    if maxima is not None:
+        largest = tl.max(tl.load(partial_maxima + partials, mask=present, other=0.0), 1)
+        largest = magnitudes(tl.where(norm == norm, largest, norm))  # the epilogue's max drops NaN
+
+    expert = tl.load(block_experts + block)
+    group = tl.max(groups, 0)
+    while group >= 0:
+        member = groups == group
+        place = group * experts + expert
+        tl.atomic_add(counts + place, tl.sum(member.to(tl.int64), 0), sem="relaxed")
+        if saliency is not None:
+            total = tl.sum(tl.where(member, weighted, 0.0), 0)
+            tl.atomic_add(saliency + place, total.to(tl.float64), sem="relaxed")
+        if maxima is not None:
+            bits = maxima.to(tl.pointer_type(tl.int32))
+            tl.atomic_max(bits + place, tl.max(tl.where(member, largest, 0), 0), sem="relaxed")
+        group = tl.max(tl.where(groups < group, groups, -1), 0)
+
+
+def output_totals_triton(
+    epilogue: Epilogue,
+    routing: Routing,
+    row_mask: Tensor,
+    domains: Tensor,
+    counts: Tensor,
+    saliency: Tensor | None = None,
+    maxima: Tensor | None = None,
+) -> None:
+    assert epilogue.partial_squares is not None
+    tiles, pairs = epilogue.partial_squares.shape
+    _output_totals_kernel[(len(routing.block_experts),)](
+        epilogue.partial_squares,
+        epilogue.partial_maxima,
+        routing.topk_weights,
+        routing.sorted_pairs,
+        routing.block_experts,
+        routing.padded_pairs,
+        row_mask,
+        domains,
+        counts,
+        saliency,
+        maxima,
+        pairs,
+        counts.shape[1],
+        tiles,
+        TOP_K=routing.topk_ids.shape[1],
+        BLOCK_SIZE=routing.block_size,
+        TILES=triton.next_power_of_2(tiles),
+    )
+
+
+def output_totals_torch(
+    epilogue: Epilogue,
+    routing: Routing,
+    row_mask: Tensor,
+    domains: Tensor,
+    counts: Tensor,
+    saliency: Tensor | None = None,
+    maxima: Tensor | None = None,
+) -> None:
+    tokens, top_k = routing.topk_ids.shape
+    real = row_mask[:tokens].repeat_interleave(top_k)
+    groups = torch.where(row_mask[:tokens], domains[:tokens], 0)[:, None]
+    places = (groups * counts.shape[1] + real_experts(routing.topk_ids, row_mask)).flatten()
+    counts.view(-1).index_add_(0, places, real.long())
+    if saliency is not None:
+        assert epilogue.partial_squares is not None
+        weighted = epilogue.partial_squares.double().sum(0).sqrt() * routing.topk_weights.flatten()
+        saliency.view(-1).index_add_(0, places, torch.where(real, weighted, 0))
+    if maxima is not None:
+        assert epilogue.partial_maxima is not None
+        largest = torch.where(real, epilogue.partial_maxima.amax(0), 0)
+        maxima.view(-1).scatter_reduce_(0, places, largest, "amax")

@@ -1,0 +1,18 @@
+"""The largest magnitude in each channel of every input, and of the keys and values.
+
+Runs merge by the larger maximum, and by adding counts.
+"""
+
+from vllm_calib.capture.model_taps import ModelTaps
+from vllm_calib.options import Options
+from vllm_calib.statistics.base import Statistic
+
+
+class Absmax(Statistic):
+    def __init__(self, taps: ModelTaps, options: Options) -> None:
+        super().__init__(taps, options)
+        for tap in taps.inputs():
+            self.keep(tap, maxima="maxima")
+        for keys, values in taps.cached.values():
+            self.keep(keys, maxima="maxima")
+            self.keep(values, maxima="maxima")

@@ -1,0 +1,158 @@
+"""The uncentred covariance Σxxᵀ of each expert's input, as a lower triangle.
+
+A step only appends its rows to a buffer. The sums are updated when that is full, so that small
+steps do not rewrite them. If they do not all fit, a window of layers has them at a time. Runs
+merge by addition.
+"""
+
+import math
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from vllm_calib.capture.model_taps import ModelTaps
+from vllm_calib.capture.step import Step
+from vllm_calib.capture.tap import ColumnTap
+from vllm_calib.defaults import GIB
+from vllm_calib.errors import CalibError
+from vllm_calib.kernels.buffer_rows import ALIGNMENT, buffer_rows_torch, buffer_rows_triton
+from vllm_calib.kernels.gram_triangles import (
+    gram_triangles_torch,
+    gram_triangles_triton,
+    packed,
+    triangle_shape,
+)
+from vllm_calib.options import Options
+from vllm_calib.sites import layer_of
+from vllm_calib.statistics.base import Site, Statistic
+from vllm_calib.statistics.windows import split_evenly
+
+GPU_BUFFER_TOKENS = 16384
+
+
+class Matrices:
+    """One site. While its window is open, it has three views of the pool."""
+
+    def __init__(self, tap: ColumnTap, rows_per_token: int, tokens: int, dtype: torch.dtype):
+        self.site, self.top_k, self.rows_per_token = tap.site, tap.rows_per_token, rows_per_token
+        experts, width = self.shape = tap.shape
+        self.parts = [
+            ((tokens * rows_per_token, width), dtype),
+            ((tokens * self.top_k,), torch.int32),
+            ((experts, *triangle_shape(width)), torch.float32),
+        ]
+        self.size = sum(_aligned(math.prod(shape) * kind.itemsize) for shape, kind in self.parts)
+        self.place = tap.rows.mask.new_full((2,), -1, dtype=torch.int64)
+        self.counts = tap.rows.mask.new_zeros(experts, dtype=torch.int64)
+
+    def open(self, pool: Tensor) -> None:
+        views = []
+        for shape, kind in self.parts:
+            size = math.prod(shape) * kind.itemsize
+            views.append(pool[:size].view(kind).view(shape))
+            pool = pool[_aligned(size) :]
+        self.buffer, self.experts, self.sums = views
+        self.place.copy_(torch.tensor([view.storage_offset() for view in views[:2]]))
+        self.experts.fill_(len(self.counts))
+        self.sums.zero_()
+
+    def close(self) -> None:
+        self.place.fill_(-1)
+
+    def flush(self, tokens: int) -> None:
+        add = gram_triangles_triton if self.sums.is_cuda else gram_triangles_torch
+        experts = self.experts[: tokens * self.top_k]
+        add(self.buffer[: tokens * self.rows_per_token], experts, self.sums, self.counts)
+        experts.fill_(len(self.counts))
+
+
+class Covariance(Statistic):
+    def __init__(self, taps: ModelTaps, options: Options) -> None:
+        super().__init__(taps, options)
+        self.mask, self.dtype = taps.rows.mask, taps.dtype
+        self.capacity = max(len(self.mask), GPU_BUFFER_TOKENS if self.mask.is_cuda else 0)
+        self.filled = 0
+        self.filled_on_device = self.mask.new_zeros(1, dtype=torch.int64)
+        self.pool: Tensor | None = None
+        self.windows: list[list[Matrices]] = []
+        """The first is open. Those that are done are gone."""
+
+        wanted: list[tuple[ColumnTap, int]] = [(layer.gate_up, 1) for layer in taps.moe]
+        if options.input_cov_down:
+            wanted += [(layer.down, layer.top_k) for layer in taps.moe]
+        if options.input_cov_dense or not taps.moe:
+            wanted += [(tap, 1) for tap in taps.linear]
+        self.matrices = []
+        for tap, rows_per_token in sorted(wanted, key=lambda item: layer_of(item[0].site)):
+            self.matrices.append(Matrices(tap, rows_per_token, self.capacity, self.dtype))
+            tap.readers.append(partial(self._append, self.matrices[-1].place))
+
+    def allocate(self, budget: int, can_replay: bool) -> int:
+        """Take at most this many bytes, and return how many. Call it before graph capture."""
+        layers = [list(group) for _, group in groupby(self.matrices, lambda m: layer_of(m.site))]
+        sizes = [sum(matrices.size for matrices in layer) for layer in layers]
+        needed = max(sizes) if can_replay else sum(sizes)
+        if needed > budget:
+            remedy = "" if can_replay else "use `vllm-calib run`, which makes several passes, or "
+            raise CalibError(
+                f"covariance needs {needed / GIB:.3g} GiB for "
+                f"{'one layer' if can_replay else 'all layers'}, and has {budget / GIB:.3g}: "
+                f"{remedy}make room with --max-layer, --gpu-memory-utilization or --input-cov-gib"
+            )
+        self.windows = [
+            [matrices for layer in layers[span] for matrices in layer]
+            for span in split_evenly(sizes, budget)
+        ]
+        size = max(sum(matrices.size for matrices in window) for window in self.windows)
+        self.pool = self.mask.new_empty(size, dtype=torch.uint8)
+        self._open_window()
+        return size
+
+    def next_window(self) -> None:
+        self.settle()
+        for matrices in self.windows.pop(0):
+            matrices.close()
+        self._open_window()
+
+    def begin_step(self, step: Step) -> None:
+        rows = len(step.positions)
+        if self.filled + rows > self.capacity:
+            self.settle()
+        self.filled_on_device.fill_(self.filled)
+        self.filled += rows
+
+    def settle(self) -> None:
+        if self.filled:
+            for matrices in self.windows[0]:
+                matrices.flush(self.filled)
+            self.filled = 0
+
+    def stored(self, site: str, domains: int) -> dict[str, Tensor]:
+        (found,) = (matrices for matrices in self.windows[0] if matrices.site == site)
+        return {"sums": packed(found.sums, found.shape[1]), "counts": found.counts}
+
+    def stored_bytes(self) -> int:
+        shapes = (matrices.shape for matrices in self.matrices)
+        return sum(experts * width * (width + 1) // 2 * 4 for experts, width in shapes)
+
+    def _open_window(self) -> None:
+        assert self.pool is not None
+        self.sites, start = {}, 0
+        for matrices in self.windows[0]:
+            matrices.open(self.pool[start:])
+            start += matrices.size
+            fields = {"sums": matrices.sums, "counts": matrices.counts}
+            self.sites[matrices.site] = Site(matrices.top_k, fields)
+
+    def _append(self, place: Tensor, x: Tensor, topk_ids: Tensor | None = None) -> None:
+        if self.pool is not None:  # there is none yet while vLLM profiles its memory
+            append = buffer_rows_triton if x.is_cuda else buffer_rows_torch
+            pools = self.pool.view(self.dtype), self.pool.view(torch.int32)
+            append(x, topk_ids, self.mask, place, self.filled_on_device, *pools)
+
+
+def _aligned(size: int) -> int:
+    unit = ALIGNMENT * torch.float32.itemsize
+    return -(-size // unit) * unit

@@ -1,0 +1,21 @@
+"""Split layers into windows that each fit a budget."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+
+def split_evenly(sizes: Sequence[int], budget: int) -> list[slice]:
+    """The fewest windows, with the largest as small as that number allows."""
+    fewest = len(_fill(sizes, budget))
+    limits = range(max(sizes), budget + 1)
+    least = bisect_left(limits, True, key=lambda limit: len(_fill(sizes, limit)) <= fewest)
+    return _fill(sizes, limits[least])
+
+
+def _fill(sizes: Sequence[int], limit: int) -> list[slice]:
+    windows, start = [], 0
+    for end in range(1, len(sizes) + 1):
+        if end == len(sizes) or sum(sizes[start : end + 1]) > limit:
+            windows.append(slice(start, end))
+            start = end
+    return windows
