@@ -1,4 +1,4 @@
-"""Time whichever vLLM is importable on Qwen3-30B-A3B's shape. throughput.py runs it twice.
+"""Time whichever vLLM is importable on Qwen3-30B-A3B's shape. throughput.py runs it.
 
 python benchmarks/yardstick.py RESULT.json REPEATS ENGINE_ARGUMENTS_AS_JSON
 """
@@ -44,7 +44,11 @@ class WorkerCalls:
     def describe(self) -> dict[str, Any]:
         runner = self.model_runner
         experts = runner.get_model().model.layers[0].mlp.experts
-        found = {"moe_backend": experts.quant_method.unquantized_backend.value}
+        found = {
+            "moe_backend": experts.quant_method.unquantized_backend.value,
+            "weights_mib": sum(weight.nbytes for weight in runner.get_model().parameters()) >> 20,
+            "kv_cache_layers": len(runner.kv_caches),
+        }
         if runner.device.type != "cuda":
             return found
         # vLLM gives the KV cache whatever is left, so the cost of capture is in the remainder.
@@ -65,8 +69,13 @@ def generate(llm: Any, requests: int, prompt_tokens: int, new_tokens: int) -> tu
     ids = torch.randint(150_000, (requests, prompt_tokens), generator=seeded).tolist()
     prompts = [{"prompt_token_ids": row} for row in ids]
     greedy = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
+    # Queue all requests first. If they raced the scheduler, each run would form other batches,
+    # and Triton would stop to compile vLLM's MoE kernel for them, for seconds.
+    llm.sleep(level=0)
+    llm.enqueue(prompts, greedy, use_tqdm=False)
     started = time.perf_counter()
-    outputs = llm.generate(prompts, greedy, use_tqdm=False)
+    llm.wake_up(tags=["scheduling"])
+    outputs = llm.wait_for_completion(use_tqdm=False)
     seconds = time.perf_counter() - started
     return sum(prompt_tokens + len(output.outputs[0].token_ids) - 1 for output in outputs), seconds
 
@@ -90,10 +99,10 @@ def measure(repeats: int, engine_arguments: dict[str, Any]) -> dict[str, Any]:
         runs = [generate(llm, *shape) for _ in range(1 + repeats)]  # the first one warms up
         result[name] = [round(tokens / seconds) for tokens, seconds in runs[1:]]
         result["tokens"] += sum(tokens for tokens, _ in runs)
-    if os.environ.get("VLLM_CALIB_CAPTURE_IMATRIX") == "1":
-        from vllm_calib.driver.worker_calls import audit
+    if any(name.startswith("VLLM_CALIB_CAPTURE_") for name in os.environ):
+        from vllm_calib.driver.worker_calls import Workers
 
-        result["tokens_captured"] = audit(llm, result["tokens"], "after the benchmark")
+        result["tokens_captured"] = Workers.of(llm).audit(result["tokens"], "after the benchmark")
     result |= llm.collective_rpc("describe")[0]
     llm.llm_engine.engine_core.shutdown()
     return result

@@ -78,7 +78,7 @@ class GpuWorker(Recording, Worker):
 
 
 class TwinGpuWorker(GpuWorker):
-    """Runs each tap's PyTorch twin beside its kernel, in the same graphs and on the same tensors."""
+    """Runs each tap's kernel and its twin, in the same graphs and on the same tensors."""
 
     def load_model(self, **keywords):
         from vllm_calib.capture import tap

@@ -38,7 +38,7 @@ def vllm_calib(*arguments, **keywords):
 
 def run_traffic(model, out, arguments, capture=True, **variables):
     out.mkdir(parents=True)
-    variables["VLLM_CALIB_CAPTURE_IMATRIX"] = int(capture)
+    variables.setdefault("VLLM_CALIB_CAPTURE_IMATRIX", int(capture))
     variables["VLLM_LOGGING_LEVEL"] = "INFO"  # tests read the log
     command = sys.executable, TESTS / "run_traffic.py", model, out, json.dumps(arguments)
     log = run(*command, VLLM_WORKER_MULTIPROC_METHOD="fork", **variables).stdout

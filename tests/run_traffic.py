@@ -14,14 +14,19 @@ import traffic
 def main(model, out, arguments):
     import vllm
 
-    capturing = os.environ.get("VLLM_CALIB_CAPTURE_IMATRIX") == "1"
+    capturing = any(k.startswith("VLLM_CALIB_CAPTURE") and v == "1" for k, v in os.environ.items())
+    listening = "worker_extension_cls" in arguments
     worker = arguments.get("worker_cls", "")
     found = {"version": vllm.__version__}
     with traffic.engine(model, **arguments) as llm:
         if capturing:
             (found["at_start"],) = llm.collective_rpc("calib_call", args=("audit",))
+        if listening:
+            llm.collective_rpc("listen")
         found["results"] = traffic.send(llm)
-        if capturing:
+        if listening:
+            llm.collective_rpc("save_heard", args=(str(out / "heard.pt"),))
+        if capturing and "VLLM_CALIB_OUTPUT_DIR" not in os.environ:
             from vllm_calib import save_run
 
             save_run(llm, out)

@@ -47,7 +47,7 @@ def test_windows_replay_prompts_and_answers(tiny, data, tmp_path):
 
 
 @pytest.mark.cpu
-def test_sums_beyond_float16_widen_the_sidecar(tiny, data, tmp_path, capsys):
+def test_sums_beyond_float16_widen_the_sidecar(tiny, data, tmp_path, capfd):
     loud = oracle.load(tiny("qwen3_moe")).float()
     loud.model.layers[2].post_attention_layernorm.weight.data[5] = 200
     loud.model.layers[2].mlp.gate.weight.data[:, 5] = 0
@@ -55,7 +55,7 @@ def test_sums_beyond_float16_widen_the_sidecar(tiny, data, tmp_path, capsys):
         expert.gate_proj.weight.data[:, 5] = expert.up_proj.weight.data[:, 5] = 0
     loud.save_pretrained(tmp_path / "model")
     calibrate(tmp_path / "model", data, tmp_path / "run", capture="input-covariance")
-    assert "covariance.pt is float32, since the sums of model.layers.2" in capsys.readouterr().err
+    assert "covariance.pt is float32, since the sums of model.layers.2" in capfd.readouterr().err
     payload = load_sidecar(tmp_path / "run/sidecars/covariance.pt", 2)
     assert {sigma.dtype for sigma in payload.sigma_in.values()} == {torch.float32}
     trace = signal_oracle.trace(tmp_path / "model", PROMPTS, DOMAINS)

@@ -1,5 +1,6 @@
 """Each kernel and its twin against NumPy: on the GPU if there is one, or else interpreted."""
 
+import shutil
 import sys
 from importlib import import_module
 
@@ -227,3 +228,24 @@ def test_gram_triangles(kernel, dtype, tokens, top_k, rows_per_token, experts, w
         scale = np.sqrt(np.outer(gram.diagonal(), gram.diagonal()))[lower]
         assert (abs(exact(packed(triangles, width)[expert]) - gram[lower]) <= 2e-5 * scale).all()
         assert counts[expert] == 2 * len(rows)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("file", ["test_kernels.py", "epilogue_cases.py"])
+def test_compute_sanitizer_is_clean(tool, file):
+    ours = "--kernel-name", "regex=_totals_kernel|_samples_kernel|_rows_kernel|_triangles|fused_moe"
+    tests = (
+        TESTS / file,
+        "-k",
+        "not _torch and not test_expert_epilogue and not dtype0 and not dtype1",
+    )
+    log = run(
+        *("compute-sanitizer", "--tool", tool, "--error-exitcode", 1, *ours),
+        *(sys.executable, "-m", "pytest", *tests),
+        PYTORCH_NO_CUDA_MEMORY_CACHING=1,  # or an overrun would land inside torch's own block
+    ).stdout
+    print(*log.splitlines()[-2:], sep="\n")
+    assert "SUMMARY: 0 " in log

@@ -117,6 +117,7 @@ def read(llm, prompts):
     from vllm import SamplingParams
 
     llm.sleep(level=0)
-    llm.enqueue([{"prompt_token_ids": ids} for ids in prompts], SamplingParams(max_tokens=1))
+    greedy = SamplingParams(temperature=0, max_tokens=1)
+    llm.enqueue([{"prompt_token_ids": ids} for ids in prompts], greedy)
     llm.wake_up(tags=["scheduling"])
     llm.wait_for_completion(use_tqdm=False)
