@@ -88,10 +88,10 @@ class TwinGpuWorker(GpuWorker):
 
         def both(kernel, twin):
             def run(*arguments, **totals):
-                kernel(*arguments, **totals)
                 key = kernel.__name__, totals["counts"].data_ptr()
-                if key not in self.twins:  # in vLLM's first warm-up, before any graph
+                if key not in self.twins:  # never while a graph is captured: a warm-up comes first
                     self.twins[key] = totals, {name: t.clone() for name, t in totals.items()}
+                kernel(*arguments, **totals)
                 twin(*arguments, **self.twins[key][1])
 
             return run
