@@ -10,8 +10,10 @@ import psutil
 import pytest
 
 from processes import TESTS, run, vllm_calib, write_jsonl
-from vllm_calib import open_run
+from signal_checks import SWITCHES
+from vllm_calib import calibrate, open_run
 from vllm_calib.cli import main
+from vllm_calib.report.summary import summary
 from vllm_calib.store.layout import Layout
 
 
@@ -73,6 +75,24 @@ def test_a_run_from_start_to_summary(tiny, data, tmp_path):
     assert again.returncode == 1
     assert "calib.stats already exists" in line
     assert files == {path: path.read_bytes() for path in files}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("name", "more"), [("llama", []), ("qwen3_moe", [*list(SWITCHES)[1:6], "block-outputs"])]
+)
+def test_the_default_is_the_cheap_statistics_and_those_switched_on(
+    name, more, tiny, tmp_path, variables
+):
+    variables({SWITCHES["block-outputs"]: int(bool(more))})
+    # More domains than are kept apart. The commonest comes last.
+    rows = [{"prompt_token_ids": [3], "domain": min(number, 140)} for number in range(145)]
+    run = calibrate(tiny(name), write_jsonl(tmp_path / "ids.jsonl", rows), tmp_path / "run")
+    assert set(run.manifest["statistics"]) == {"imatrix", "absmax", *more}
+    assert (tmp_path / "run" / "sidecars").exists() == bool(more)
+    tokens = {domain["name"]: domain["tokens"] for domain in run.manifest["domains"]}
+    assert (len(tokens), tokens["140"], tokens["(other)"]) == (128, 5, 14)
+    assert "127 kept apart, and 14 tokens" in summary(run, Layout(tmp_path))
 
 
 def test_sigterm_stops_the_engine_too(tiny, tmp_path):
@@ -159,6 +179,10 @@ def test_a_folder_in_use(refusal, tmp_path):
         (["--no-such-flag"], "unrecognized arguments: --no-such-flag"),
         (["--max-model-len", "9999"], "greater than the derived max_model_len"),
         (["--max-model-len", "2"], "--max-model-len must be at least 3"),
+        (["--capture", "reap-scores"], "reap-scores needs a mixture of experts"),
+        (["--max-layer", "0", "--max-new-tokens", "1"], "cannot generate text"),
+        (["--output-reservoir-cap", "0"], "--output-reservoir-cap must be at least 1"),
+        (["--input-cov-gib", "nan"], "--input-cov-gib must be a number"),
         (["--enable-prefix-caching"], "cannot run with --enable-prefix-caching"),
     ],
 )

@@ -50,10 +50,17 @@ def test_later_layers_get_no_weights_and_no_cache(tiny, variables):
     assert loaded[0][1] == 1
 
 
-@pytest.mark.parametrize("model_type", ["olmoe", "gpt_neox"])
-def test_a_model_that_nothing_here_knows(model_type, tmp_path, variables):
+@pytest.mark.parametrize(
+    ("model_type", "more"),
+    [
+        ("gpt_neox", {}),
+        # It calls every entry of its list of layers, and loads weights into all of them.
+        ("granitemoehybrid", {"layer_types": ["attention"] * 3, "mamba_n_heads": 8}),
+    ],
+)
+def test_a_model_that_nothing_here_knows(model_type, more, tmp_path, variables):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **COMMON, num_experts=8)
+    config = transformers.AutoConfig.for_model(model_type, **COMMON, **more)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
     found = {}
     for last in -1, 1:

@@ -115,6 +115,15 @@ for call, *arguments in misuses:
     except CalibError as error:
         print(error)
 """
+FAILING_CALLBACK = """
+import sys
+from vllm import LLM, calibration_hooks as hooks
+
+llm = LLM(sys.argv[1], skip_tokenizer_init=True)
+llm.generate({"prompt_token_ids": [5, 6, 7]})
+hooks.register_callback("lm_head_in", lambda x: 1 / 0)
+llm.generate({"prompt_token_ids": [5, 6, 7]})
+"""
 
 
 @pytest.mark.cpu
@@ -128,3 +137,13 @@ def test_an_engine_in_this_process_calls_back_and_moves_its_exit(tiny, tmp_path)
     assert log.count("Steps run without CUDA graphs") == 1
     assert "layer 2 was not loaded" in log
     assert "set VLLM_CALIB_CAPTURE_ROUTER=1" in log
+
+
+@pytest.mark.cpu
+def test_a_step_that_a_callback_broke_is_never_stored(tiny, tmp_path):
+    variables = switches("imatrix") | {"VLLM_ENABLE_V1_MULTIPROCESSING": 0}
+    command = sys.executable, "-c", FAILING_CALLBACK, tiny("llama")
+    log = run(*command, check=False, VLLM_CALIB_OUTPUT_DIR=tmp_path, **variables).stdout
+    assert "ZeroDivisionError" in log
+    assert "stopped halfway" in log
+    assert not list(tmp_path.glob("calib*"))

@@ -1,5 +1,6 @@
 """The record on disk, and its exports."""
 
+import itertools
 import json
 import resource
 import shutil
@@ -12,14 +13,17 @@ from gguf import GGUFReader
 
 from imatrix_files import read_dat, read_gguf
 from processes import TESTS, run
+from signal_checks import SWITCHES, load_sidecar
 from vllm_calib import CalibError, open_run
 from vllm_calib.cli import main
 from vllm_calib.export.imatrix import export_imatrix
+from vllm_calib.export.sidecars import export_sidecars
 from vllm_calib.report.summary import summary
 from vllm_calib.store.layout import Layout
 
 # Never regenerate a fixture: it stands for what users have stored.
 VERSION_1 = TESTS / "fixtures" / "run-v1"
+EVERY_STATISTIC = TESTS / "fixtures" / "run-v1-all"
 EXPERTS = "model.layers.1.mlp.experts.down_proj"
 EXPERT_COUNTS = [0, 0, 376, 2, 18, 4, 172, 0, 236, 0, 0, 0, 336, 0, 56, 0]
 
@@ -133,3 +137,90 @@ with atomic(pathlib.Path({str(tmp_path)!r}, "calib.imatrix.dat")) as draft:
     assert not list(tmp_path.glob("calib*"))
     with Layout(tmp_path).claimed():
         export_imatrix(open_run(VERSION_1), [Layout(tmp_path).imatrix_dat])
+
+
+def test_a_record_with_every_statistic_opens_whole():
+    stored = open_run(EVERY_STATISTIC)
+    assert list(stored.manifest["statistics"]) == list(SWITCHES)
+    assert stored.manifest["domains"] == [{"name": "a", "tokens": 20}, {"name": "b", "tokens": 12}]
+    totals = {
+        name: {
+            field: sum(float(f[field].astype(np.float64).sum()) for f in sites.values())
+            for field in next(iter(sites.values()))
+        }
+        for name in SWITCHES
+        if (sites := stored.statistic(name))
+    }
+    expected = json.loads((EVERY_STATISTIC / "totals.json").read_text())
+    for name, fields in expected.items():
+        assert totals[name] == pytest.approx(fields, rel=1e-12)
+
+
+def test_sidecars_can_be_exported_again(tmp_path, capsys):
+    assert main(["export", "sidecars", str(EVERY_STATISTIC), "--out", str(tmp_path / "new")]) == 0
+    assert len(list((tmp_path / "new").rglob("*.pt"))) == 8
+    (fields,) = open_run(EVERY_STATISTIC).statistic("output-reservoir").values()
+    reservoir = load_sidecar(tmp_path / "new" / "output_reservoir.pt").reservoir
+    np.testing.assert_array_equal(reservoir[0].float(), fields["samples"].astype(np.float32))
+
+    for source, name, cause in (
+        (EVERY_STATISTIC, "new", "already exists"),
+        (VERSION_1, "b", "no stat"),
+    ):
+        assert main(["export", "sidecars", str(source), "--out", str(tmp_path / name)]) == 1
+        assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("limit", [100, 2500, 6000])
+def test_sidecars_that_do_not_fit_leave_nothing(limit, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))
+    try:
+        with pytest.raises(CalibError, match=r"cannot write .*: File too large"):
+            export_sidecars(open_run(EVERY_STATISTIC), tmp_path / "sidecars")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
+
+
+REPLACE = """
+import os, pathlib, sys
+import numpy as np, safetensors.numpy
+from vllm_calib.store.writer import write_record
+
+def commit(tokens, replacing):
+    with write_record(pathlib.Path(sys.argv[1]), replacing) as draft:
+        model = {"architecture": "", "layers": 1}
+        draft.facts = {"model": model, "data": {"name": ""}, "settings": {}, "tokens": tokens}
+        content = safetensors.numpy.save({"site.counts": np.array([tokens])})
+        draft.add("small", [content])
+        draft.add_part("large", "site", [content[:9], content[9:]])
+    return draft.run
+
+first, left = commit(1, None), int(sys.argv[2])
+
+def kill_in_time(event, arguments):
+    global left
+    left -= event in ("open", "os.rename", "os.remove")
+    if left < 0 and event != "os.kill":
+        os.kill(os.getpid(), 9)
+
+sys.addaudithook(kill_in_time)
+commit(2, first)
+os._exit(0)
+"""
+
+
+def test_a_kill_at_any_point_of_a_later_commit_leaves_a_whole_record(tmp_path):
+    outcomes = []
+    for operations in itertools.count():
+        folder = tmp_path / f"{operations}.stats"
+        status = run(sys.executable, "-c", REPLACE, folder, operations, check=False).returncode
+        stored = open_run(folder)
+        outcomes.append(stored.tokens)
+        for name in "small", "large":
+            assert stored.statistic(name)["site"]["counts"] == stored.tokens
+        if status != -signal.SIGKILL:
+            break
+    assert (status, outcomes[0], outcomes[-2], sorted(outcomes)) == (0, 1, 2, outcomes)
+    assert len(list(folder.iterdir())) == 3

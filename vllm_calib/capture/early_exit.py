@@ -1,6 +1,7 @@
 """Run decoder layers 0 to N only, and then the final norm."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,6 +14,8 @@ from vllm_calib.options import Options
 from vllm_calib.settings import MAX_LAYER, Settings
 
 logger = init_logger("vllm.calib")
+
+Weight = tuple[str, Tensor]
 
 
 def get_calibration_max_layer() -> int | None:
@@ -52,21 +55,38 @@ def end_layer(layers: int, end: int) -> int:
 
 def mark_cut(modules: nn.ModuleList, end: int) -> None:
     if end_layer(len(modules), -1) == end:
-        modules.calib_cut = True  # type: ignore[assignment]
+        vars(modules)["calib_end"] = end
         for placeholder in modules[end:]:
             placeholder.forward = _pass_on
+
+
+def kept_weights(model: nn.Module, weights: Iterable[Weight]) -> Iterable[Weight]:
+    """For the loader. Where a checkpoint names its layers otherwise, the model skips them."""
+    dropped = _dropped_layers(model)
+    return (
+        (weight for weight in weights if not weight[0].startswith(dropped)) if dropped else weights
+    )
 
 
 def check_loaded(runner: Any, settings: Settings) -> None:
     layers = runner.model_config.get_total_num_hidden_layers()
     if (last := settings.last_layer(layers)) is None:
         return
-    if not any(hasattr(module, "calib_cut") for module in runner.model.modules()):
+    if not _dropped_layers(runner.model):
         raise CalibError(
             f"{runner.model_config.architecture} has no early exit: "
             "vLLM does not build its layers with make_layers"
         )
     logger.warning("Early exit after layer %d of %d: sampled text is meaningless.", last, layers)
+
+
+def _dropped_layers(model: nn.Module) -> tuple[str, ...]:
+    return tuple(
+        f"{name}.{index}."
+        for name, stack in model.named_modules()
+        if isinstance(stack, nn.ModuleList)
+        for index in range(vars(stack).get("calib_end", len(stack)), len(stack))
+    )
 
 
 def _is_decoder(layers: int) -> bool:

@@ -36,7 +36,7 @@ def adjust_defaults(engine_args: Any, model_config: Any) -> None:
     backends = {engine_args.moe_backend, engine_args.kernel_config.moe_backend}
     if model_config.is_moe and backends == {"auto"}:
         engine_args.moe_backend = "triton"
-        logger.warning("Capture uses the Triton MoE backend: no other shows the experts' inputs.")
+        logger.warning("Capture uses the Triton MoE backend: no other can be tapped.")
 
 
 def check_config(config: Any) -> None:
@@ -79,7 +79,7 @@ def _conflicts_with_early_exit(config: Any) -> Iterator[str]:
 def _conflicts(config: Any) -> Iterator[tuple[str, str]]:
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     skipped = "tokens served from a cache never pass the taps"
-    hidden = "only the Triton MoE backend shows the experts' inputs"
+    hidden = "only the Triton MoE backend has taps"
     if cache.enable_prefix_caching:
         yield "--enable-prefix-caching", skipped
     if config.kv_transfer_config is not None:

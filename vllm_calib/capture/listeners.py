@@ -51,8 +51,8 @@ class Listeners:
         if not self.listening:
             if self.bare and self.shards is None and not self.muted:
                 logger.warning_once(
-                    "A tap is on with nothing to read it: register a callback in the workers, "
-                    "or set VLLM_CALIB_OUTPUT_DIR for raw tensors."
+                    "A tap is on with nothing to read it: register a callback in the workers. "
+                    "Outside `vllm-calib run`, VLLM_CALIB_OUTPUT_DIR takes its raw tensors."
                 )
             return
         logger.warning_once("Steps run without CUDA graphs while a callback or raw tap listens.")

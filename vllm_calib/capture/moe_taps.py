@@ -100,6 +100,7 @@ class MoeTaps:
         if self.block_input.used:
             layer.runner.calib_input_tap = self.block_input
         if self.block_output.used:
+            _require_true_scale(self.site, layer)
             layer.runner.calib_output_tap = self.block_output
 
     # TritonExperts calls these two, before and after its second GEMM.
@@ -127,6 +128,16 @@ class MoeTaps:
         running, self._running = self._running, None
         assert running is not None
         self.output.read(fused, *running)
+
+
+def _require_true_scale(name: str, layer: Any) -> None:
+    runner = layer.runner
+    scaled = runner.routed_scaling_factor != 1 and runner.shared_experts is not None
+    if scaled and layer.moe_config.in_dtype == torch.float16:
+        raise CalibError(
+            f"in float16, vLLM shrinks the output of {name} to avoid overflow: "
+            "use another --dtype for block outputs"
+        )
 
 
 def _triton_experts(name: str, layer: Any) -> Any:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from vllm.logger import init_logger
 
+from vllm_calib.errors import CalibError
 from vllm_calib.store.atomic import atomic, make_folder
 
 logger = init_logger("vllm.calib")
@@ -52,9 +53,13 @@ class RawShards:
         if not self.steps:
             return
         content = safetensors.torch.save({k: torch.cat(parts) for k, parts in self.steps.items()})
-        make_folder(self.folder)
-        with atomic(self.folder / f"{self.written:05d}.safetensors") as draft:
-            draft.write_bytes(content)
+        try:
+            make_folder(self.folder)
+            with atomic(self.folder / f"{self.written:05d}.safetensors") as draft:
+                draft.write_bytes(content)
+        except CalibError as error:  # it must not take a server down
+            logger.error("Raw taps stop: %s.", error)
+            self.tokens_left = 0
         self.written += 1
         self.steps.clear()
         self.size = 0

@@ -47,6 +47,8 @@ class Session:
         self.listeners = Listeners(self.taps, settings)
         self.taps.attach(runner.model)
 
+        self.open_steps = 0
+        """Above 0 between steps, one of them has failed, and left some sites ahead of others."""
         self.between_steps = threading.RLock()
         self.reading = threading.local()
         self.recorder = Recorder(self) if settings.options.output_dir else None
@@ -58,6 +60,7 @@ class Session:
     def begin_step(self, runner: Any, lengths: np.ndarray) -> None:
         self.between_steps.acquire()
         exits.begin_step()
+        self.open_steps += 1
         self.step = self.requests.next_step(runner, lengths)
         self.rows.arm(self.step)
         if runner.use_async_scheduling:
@@ -74,6 +77,7 @@ class Session:
             statistic.end_step(self.step)
         self.listeners.end_step()
         self.rows.clear()
+        self.open_steps -= 1
         self.between_steps.release()
         exits.end_step()
 
@@ -107,6 +111,7 @@ class Session:
         results = torch.stack(found).tolist() if found else []
         return {
             "tokens": int(self.tokens.sum()),
+            "torn": self.open_steps > 0,
             "sites": [(*name, *result) for name, result in zip(names, results, strict=True)],
         }
 

@@ -24,6 +24,8 @@ class Workers:
                 "this engine captures no statistic: set VLLM_CALIB_CAPTURE_IMATRIX=1, "
                 "or another's switch, before it starts"
             )
+        if report["torn"]:
+            raise CalibError(f"{when}: a forward pass stopped halfway, so the statistics are torn")
         tokens = report["tokens"]
         if expected_tokens not in (None, tokens):
             raise CalibError(
