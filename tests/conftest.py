@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 from functools import cache
@@ -49,6 +50,19 @@ def tiny(tmp_path_factory):
 def variables(monkeypatch):
     """Sets variables for one test."""
     return lambda values: [monkeypatch.setenv(name, str(value)) for name, value in values.items()]
+
+
+@pytest.fixture
+def engine_log(tmp_path_factory):
+    """A file with vLLM's log, of forked engines too. Its own handler keeps an old stdout."""
+    import vllm.logger  # noqa: F401  # it sets the handlers up
+
+    path = tmp_path_factory.mktemp("log") / "vllm.log"
+    handler = logging.FileHandler(path)
+    logging.getLogger("vllm").addHandler(handler)
+    yield path
+    logging.getLogger("vllm").removeHandler(handler)
+    handler.close()
 
 
 @pytest.fixture

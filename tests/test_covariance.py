@@ -63,16 +63,16 @@ def test_sums_beyond_float16_widen_the_sidecar(tiny, data, tmp_path, capfd):
 
 
 @pytest.mark.cpu
-def test_too_little_memory_is_refused_at_start(tiny, data, tmp_path, variables, capfd):
+def test_too_little_memory_is_refused_at_start(tiny, data, tmp_path, variables, engine_log):
     with pytest.raises(CalibError, match="did not start"):
         calibrate(tiny("qwen3_moe"), data, tmp_path, capture="all", input_cov_gib=1e-4)
-    assert "GiB for one layer" in "".join(capfd.readouterr())
+    assert "GiB for one layer" in engine_log.read_text()
 
     # Only the driver can send the tokens again.
     variables({SWITCHES["input-covariance"]: 1, "VLLM_CALIB_INPUT_COV_GIB": 0.005})
     with pytest.raises(RuntimeError), traffic.engine(tiny("qwen3_moe"), **traffic.CRAMPED):
         pass
-    assert "use `vllm-calib run`" in "".join(capfd.readouterr())
+    assert "use `vllm-calib run`" in engine_log.read_text()
 
 
 def test_windows_are_few_and_even():

@@ -173,7 +173,7 @@ def test_bare_taps_write_raw_tensors_up_to_the_limit(tiny, tmp_path, variables):
         pass
 
 
-def test_a_nan_leaves_the_last_good_commit(tiny, tmp_path, variables, capfd):
+def test_a_nan_leaves_the_last_good_commit(tiny, tmp_path, variables, engine_log):
     broken = oracle.load(tiny("qwen3_moe")).float()
     broken.model.embed_tokens.weight.data[500] = float("nan")
     broken.save_pretrained(tmp_path / "model")
@@ -185,5 +185,5 @@ def test_a_nan_leaves_the_last_good_commit(tiny, tmp_path, variables, capfd):
         traffic.read(llm, PROMPTS)
         wait_for(lambda: committed(out) == TOKENS)
         traffic.read(llm, [[3, 500]])
-    assert f"holds the last commit, of {TOKENS} tokens" in "".join(capfd.readouterr())
+    assert f"holds the last commit, of {TOKENS} tokens" in engine_log.read_text()
     assert_signals(out, signal_oracle.trace(tiny("qwen3_moe"), PROMPTS), ["imatrix"])

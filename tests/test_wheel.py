@@ -72,6 +72,7 @@ def test_it_stands_in_for_vllm_and_carries_the_licence(wheel):
 
         files = [i for i in official.infolist() if i.filename[:5] == "vllm/" and not i.is_dir()]
         changed = {i.filename for i in files if ours.getinfo(i.filename).CRC != i.CRC}
+        changed |= {n for n in ours.namelist() if n[:5] == "vllm/"} - set(official.namelist())
         lines = "".join(path.read_text() for path in ROOT.glob("patches/*.patch")).splitlines()
         patched = {line.removeprefix("+++ b/") for line in lines if line.startswith("+++ b/")}
         assert changed == patched | {"vllm/_version.py"}
