@@ -19,9 +19,19 @@ DIST_INFO = f"vllm-{VERSION}.dist-info"
 UPSTREAM_DIST_INFO = f"vllm-{upstream.VERSION}.dist-info"
 # Section 4(b) of the Apache licence asks for this in each changed file.
 CHANGE_NOTICE = b"\n# Modified by vllm-calib. See NOTICE in this distribution's licence folder.\n"
+COMMANDS = """vllm-calib = vllm_calib.cli:main
+build_self_traces_calib_vllm = vllm_calib.self_traces:main
+"""
 REGULAR_FILE = 0o100644
 # Beyond what upstream asks for.
-REQUIREMENTS = ["gguf>=0.19", "huggingface_hub", "ml_dtypes", "safetensors"]
+REQUIREMENTS = [
+    "datasets>=3",
+    "gguf>=0.19",
+    "huggingface_hub",
+    "ml_dtypes",
+    "pyarrow",
+    "safetensors",
+]
 
 
 def build(folder: Path, editable: bool = False) -> Path:
@@ -53,7 +63,7 @@ def _changed_files(official: zipfile.ZipFile) -> dict[str, bytes]:
 def _package(editable: bool) -> dict[str, bytes]:
     if editable:
         return {"vllm_calib.pth": f"{ROOT}\n".encode()}
-    paths = sorted((ROOT / "vllm_calib").rglob("*.py"))
+    paths = sorted(p for p in (ROOT / "vllm_calib").rglob("*") if p.suffix in (".py", ".json"))
     return {path.relative_to(ROOT).as_posix(): path.read_bytes() for path in paths}
 
 
@@ -70,9 +80,7 @@ def _dist_info(official: zipfile.ZipFile, tag: str) -> dict[str, bytes]:
     files = {
         "METADATA": headers + b"\n\n" + (ROOT / "README.md").read_bytes(),
         "WHEEL": wheel.encode(),
-        "entry_points.txt": _replace_once(
-            read("entry_points.txt"), scripts, scripts + "vllm-calib = vllm_calib.cli:main\n"
-        ),
+        "entry_points.txt": _replace_once(read("entry_points.txt"), scripts, scripts + COMMANDS),
         "top_level.txt": b"vllm\nvllm_calib\n",
         "licenses/LICENSE": read("licenses/LICENSE"),
         "licenses/NOTICE": (ROOT / "NOTICE").read_bytes(),

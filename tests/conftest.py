@@ -46,6 +46,16 @@ def tiny(tmp_path_factory):
     return cache(lambda name: tiny_models.save(name, tmp_path_factory.mktemp(name)))
 
 
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """chat_model(thinks) is the folder of a checkpoint with a tokenizer and a chat template."""
+    import tiny_models
+
+    return cache(
+        lambda thinks: tiny_models.save_chat_model(tmp_path_factory.mktemp("chat"), thinks)
+    )
+
+
 @pytest.fixture
 def variables(monkeypatch):
     """Sets variables for one test."""

@@ -107,7 +107,7 @@ def test_sigterm_stops_the_engine_too(tiny, tmp_path):
         assert "vllm-calib: interrupted" in process.stderr.read()
     assert children
     assert process.returncode == 130
-    assert not list((tmp_path / "run").glob("calib*"))
+    assert not (tmp_path / "run" / "calib.stats").exists()
 
 
 @pytest.mark.parametrize("fault", ["model", "data", "out"])
@@ -175,6 +175,10 @@ def test_a_folder_in_use(refusal, tmp_path):
     [
         (["--capture", "imatrix,reap"], "cannot capture 'reap'"),
         (["--chunk-size", "0"], "--chunk-size must be at least 1"),
+        (["--top-p", "0"], "--top-p must be above 0"),
+        (["--logits-top-k", "5"], "add --max-new-tokens"),
+        (["--input-cov-checkpoint-every-chunks", "-1"], "-chunks must be at least 0"),
+        (["--column", "title=a"], "the key must be one of"),
         (["--max-new-tokens", "-1"], "--max-new-tokens must be at least 0"),
         (["--no-such-flag"], "unrecognized arguments: --no-such-flag"),
         (["--max-model-len", "9999"], "greater than the derived max_model_len"),

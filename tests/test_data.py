@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from processes import write_jsonl
 from vllm_calib import CalibError
-from vllm_calib.data.files import read_data
+from vllm_calib.data.files import Data, Source
 from vllm_calib.data.prompts import Encoder
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -37,7 +37,8 @@ def bos_tokenizer():
 
 
 def encode(path, tokenizer, context=1000, window=16, new_tokens=5):
-    return Encoder(tokenizer, 49155, context, window, new_tokens).prompts(read_data(path).rows)
+    rows = Data(Source(str(path))).rows
+    return list(Encoder(tokenizer, 49155, context, window, new_tokens).prompts(rows))
 
 
 def ids(path, tokenizer, **keywords):
@@ -88,12 +89,22 @@ def test_plain_text_is_cut_into_windows_and_loses_nothing(bos_tokenizer, tokeniz
     assert {window[0] for window in opened} == {tokenizer.bos_token_id}
 
 
+@pytest.mark.parametrize("model", [GRANITE, "google-t5/t5-small"])
+@pytest.mark.parametrize("line_end", ["\n", "\n \n", " "])
+def test_a_text_of_many_blocks_has_the_tokens_of_the_whole(model, line_end, tmp_path):
+    tokenizer, path = AutoTokenizer.from_pretrained(model), tmp_path / "a.txt"
+    text = "".join(f"Line {number} of a long text.{line_end}" for number in range(35_000))
+    path.write_text(text)
+    found = [token for window in ids(path, tokenizer, window=512) for token in window]
+    assert found == tokenizer.encode(text, add_special_tokens=False)
+
+
 def test_long_and_empty_rows_are_counted(tmp_path):
     rows = [{"prompt_token_ids": list(range(n))} for n in (3, 9, 10, 0)] + [{"text": " "}]
     path = write_jsonl(tmp_path / "a.jsonl", rows)
     found = [(len(p.ids), p.new_tokens, p.truncated) for p in encode(path, None, context=10)]
     assert found == [(3, 5, False), (9, 1, False), (9, 1, True)]
-    assert read_data(path).skipped == 2
+    assert Data(Source(str(path))).skipped == 2
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -189,7 +189,7 @@ import numpy as np, safetensors.numpy
 from vllm_calib.store.writer import write_record
 
 def commit(tokens, replacing):
-    with write_record(pathlib.Path(sys.argv[1]), replacing) as draft:
+    with write_record(pathlib.Path(sys.argv[1]), replacing, is_last=tokens == 2) as draft:
         model = {"architecture": "", "layers": 1}
         draft.facts = {"model": model, "data": {"name": ""}, "settings": {}, "tokens": tokens}
         content = safetensors.numpy.save({"site.counts": np.array([tokens])})

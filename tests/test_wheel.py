@@ -115,6 +115,8 @@ def test_an_install_works_outside_the_checkout(installer, source, wheel, checkou
     words = "run", tiny("qwen3_moe"), "--data", data, "--out", "run"
     run(python.with_name("vllm-calib"), *words, cwd=tmp_path)
     assert open_run(tmp_path / "run").tokens == 3
+    assert "--teacher" in run(python.with_name("build_self_traces_calib_vllm"), "--help").stdout
+    assert list(site.glob("vllm_calib/data/mixes/*.mix.json"))
     shutil.rmtree(tmp_path / "venv")
 
 

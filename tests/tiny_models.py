@@ -1,9 +1,11 @@
 """Small seeded checkpoints of each supported architecture."""
 
+import tokenizers
 import torch
 import transformers
 
 VOCABULARY = 512
+STOP_TOKENS = list(range(3, VOCABULARY, 16))
 COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 256,
@@ -57,4 +59,22 @@ def save(name, folder, **overrides):
         if key.endswith("e_score_correction_bias"):
             buffer.uniform_(-0.1, 0.1)
     model.save_pretrained(folder)
+    return folder
+
+
+def save_chat_model(folder, thinks):
+    """A Qwen3MoE with a tokenizer of words w0, w1 and so on. One token in 16 ends an answer."""
+    save("qwen3_moe", folder)
+    transformers.GenerationConfig(eos_token_id=[2, *STOP_TOKENS]).save_pretrained(folder)
+    tags = {4: "<think>", 5: "</think>"} if thinks else {}
+    vocabulary = {tags.get(token, f"w{token}"): token for token in range(VOCABULARY)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    words.add_tokens(list(tags.values()))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    tokenizer.chat_template = (
+        "{% for m in messages %}w6 {{ m.content }} {% endfor %}"
+        "{% if add_generation_prompt %}w7" + " <think>" * thinks + "{% endif %}"
+    )
+    tokenizer.save_pretrained(folder)
     return folder

@@ -3,9 +3,8 @@
 import random
 from contextlib import contextmanager
 
-from tiny_models import VOCABULARY
+from tiny_models import STOP_TOKENS, VOCABULARY
 
-STOP_TOKENS = list(range(3, VOCABULARY, 16))
 HAZARDS = {"padding", "one-token batch", "chunked prefill", "preemption", "early stop"}
 CRAMPED = {
     "max_model_len": 160,

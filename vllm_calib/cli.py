@@ -1,12 +1,13 @@
 """The vllm-calib command. Each subcommand imports what it needs, so --help is quick."""
 
 import argparse
-import os
-import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
+from vllm_calib import command
 from vllm_calib.defaults import CHUNK_SIZE, TEXT_WINDOW
 from vllm_calib.errors import CalibError
 from vllm_calib.options import FLAGS, Options, flag
@@ -14,24 +15,32 @@ from vllm_calib.settings import Selection
 from vllm_calib.statistics import STATISTICS
 from vllm_calib.version import VERSION
 
+RUN_FLAGS: list[tuple[str, type, Any, str]] = [
+    ("--split", str, "train", "the split of a hub dataset"),
+    ("--subset", str, None, "its subset, if it has several"),
+    ("--max-prompts", int, None, "read only the first N"),
+    ("--text-window", int, TEXT_WINDOW, "tokens in each piece of a plain text file"),
+    ("--max-new-tokens", int, 0, "also generate, capture and keep up to N tokens after a prompt"),
+    ("--temperature", float, 0, "0 is greedy"),
+    ("--top-p", float, 1, "sample from the likeliest tokens, up to this probability"),
+    ("--seed", int, None, "for sampling, and for shuffling a mix (default: 0)"),
+    ("--reasoning-budget", int, None, "the most tokens of thinking"),
+    ("--logits-top-k", int, 0, "log-probabilities to keep for each generated token"),
+    ("--chunk-size", int, CHUNK_SIZE, "prompts between two checks of the counts"),
+]
+EARLY_ENGINE_FLAGS = ("revision", "hf_token", "load_format", "seed")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    arguments, rest = parser.parse_known_args(argv)
-    if rest and arguments.command != "run":
+    parser, words = _parser(), list(sys.argv[1:] if argv is None else argv)
+    arguments, rest = parser.parse_known_args(words)
+    if arguments.command == "run":
+        return command.exit_status(
+            parser.prog, lambda: _run(arguments, rest, [parser.prog, *words])
+        )
+    if rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    try:
-        if arguments.command == "run":
-            _run(arguments, rest)
-        else:
-            _export(arguments)
-    except CalibError as error:
-        print(f"vllm-calib: error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("vllm-calib: interrupted", file=sys.stderr)
-        return 130
-    return 0
+    return command.exit_status(parser.prog, lambda: _export(arguments))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     run.add_argument("model", metavar="MODEL", help="a folder, or a Hugging Face model id")
-    run.add_argument("--data", metavar="FILE", required=True, help="a .jsonl or .txt file")
+    run.add_argument("--data", metavar="FILE", required=True, help="a data file, hf:NAME, or a mix")
     run.add_argument("--out", metavar="RUN", required=True, help="the folder to write to")
     large = [name for name, entry in STATISTICS.items() if entry.large]
     run.add_argument(
@@ -58,20 +67,25 @@ def _parser() -> argparse.ArgumentParser:
         help=f"comma-separated: {', '.join(STATISTICS)}, or all "
         f"(default: those that the model has, without {', '.join(large)})",
     )
-    for name, default, meaning in [
-        ("--max-new-tokens", 0, "also capture up to N greedy tokens after each prompt"),
-        ("--chunk-size", CHUNK_SIZE, "prompts between two checks of the counts"),
-        ("--text-window", TEXT_WINDOW, "tokens in each piece of a plain text file"),
-    ]:
-        run.add_argument(
-            name, type=int, default=default, metavar="N", help=f"{meaning} (default: {default})"
-        )
+    run.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
+    run.add_argument("--allow-pickle", action="store_true", help="trust a pickled data file")
+    run.add_argument(
+        "--column",
+        action="append",
+        metavar="[KEY=]NAME",
+        help="read this column as text, or as a key such as prompt or domain; may be repeated",
+    )
+    for name, kind, default, meaning in RUN_FLAGS:
+        shown = "" if default is None else f" (default: {default})"
+        metavar = "NAME" if kind is str else "N"
+        run.add_argument(name, type=kind, default=default, metavar=metavar, help=meaning + shown)
+    command.add_checkpoint_flags(run, "1 for small state, and under 5%% of the time for large")
     for option in FLAGS:
         kind, meaning = option.metadata["kind"], option.metadata["meaning"]
         if kind is bool:
             run.add_argument(flag(option), action="store_const", const=True, help=meaning)
         else:
-            shown = "all" if option.name == "max_layer" else option.default
+            shown = "all" if option.name == "max_layer" else str(option.default)
             meaning = f"{meaning} (default: {shown})"
             run.add_argument(flag(option), type=kind, metavar="N", help=meaning)
     # These engine flags say where the model is, which is checked before vLLM is imported.
@@ -94,33 +108,37 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(arguments: argparse.Namespace, engine_flags: Sequence[str]) -> None:
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    # This process computes nothing with torch, so it is safe to fork, which saves an import.
-    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    # Unwind as for Ctrl-C, or the engine's process would live on and keep the GPU.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-
-    from vllm_calib.driver.job import Job, run_job
-    from vllm_calib.report.summary import summary
+def _run(arguments: argparse.Namespace, engine_flags: Sequence[str], words: Sequence[str]) -> None:
+    from vllm_calib.data.files import Source, parse_columns
+    from vllm_calib.driver.job import Generation, Job
     from vllm_calib.store.layout import Layout
 
-    given = {name: getattr(arguments, name) for name in ("revision", "hf_token", "load_format")}
+    flags = vars(arguments) | {"seed": arguments.seed or 0}
+    given = {name: getattr(arguments, name) for name in EARLY_ENGINE_FLAGS}
     job = Job(
         model=arguments.model,
-        data=Path(arguments.data),
+        source=Source(
+            arguments.data,
+            parse_columns(arguments.column),
+            arguments.split,
+            arguments.subset,
+            arguments.allow_pickle,
+            most=arguments.max_prompts,
+            seed=flags["seed"],
+        ),
         layout=Layout(Path(arguments.out)),
         selection=Selection.parse(arguments.capture),
-        options=Options.from_environment().changed(vars(arguments)),
-        max_new_tokens=arguments.max_new_tokens,
+        options=Options.from_environment().changed(flags),
+        generation=Generation(**{field.name: flags[field.name] for field in fields(Generation)}),
         chunk_size=arguments.chunk_size,
         text_window=arguments.text_window,
         progress=True,
+        resume=arguments.resume,
         engine_args={name: value for name, value in given.items() if value is not None},
         engine_flags=engine_flags,
+        checkpoint_every=command.checkpoint_every(arguments),
     )
-    print(summary(run_job(job), job.layout))
+    command.run_and_report(job, words)
 
 
 def _export(arguments: argparse.Namespace) -> None:

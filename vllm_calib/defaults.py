@@ -9,6 +9,9 @@ TEXT_WINDOW = 512
 DOMAIN_ARGUMENT = "calib_domain"
 """The key in a request's extra_args that names its domain."""
 
+PLACE_ARGUMENT = "calib_place"
+"""The driver's key there: the request's number, its captured tokens and its prompt's length."""
+
 UNKNOWN_DOMAIN = "unknown"
 OTHER_DOMAINS = "(other)"
 MAX_DOMAINS = 128

@@ -54,6 +54,7 @@ class Settings:
         values = self.options.variables()
         values |= {entry.switch: str(int(n in self.capture)) for n, entry in STATISTICS.items()}
         values |= {switch: str(int(name in self.taps)) for name, switch in TAPS.items()}
+        values[CPU_FALLBACK] = "1"  # as capture implies, but also for traces alone
         before = {name: os.environ.get(name) for name in values}
         os.environ.update(values)
         try:

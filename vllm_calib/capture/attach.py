@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vllm_calib.capture import callbacks, early_exit, process
+from vllm_calib.capture import callbacks, early_exit, exits, process
 from vllm_calib.settings import Settings
 
 
@@ -17,3 +17,12 @@ def attach_capture(runner: Any) -> Any:
     from vllm_calib.capture.session import Session
 
     return Session(runner, settings)
+
+
+def worker_call(runner: Any, method: str, *arguments: Any) -> Any:
+    """With capture off, a method of the Session gives None."""
+    if method == "shield":
+        exits.shield(*arguments)
+        return None
+    session = getattr(runner, "calib", None)
+    return None if session is None else session.call(method, *arguments)

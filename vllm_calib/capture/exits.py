@@ -5,9 +5,11 @@ import os
 import signal
 import threading
 from types import FrameType
+from typing import Any
 
 from vllm_calib.settings import Settings
 
+SIGNALS = signal.SIGTERM, signal.SIGINT
 COMMIT_SECONDS = 3600
 """How long a parent waits for its engine's last commit. Covariance can be 100 GiB and more."""
 
@@ -15,6 +17,9 @@ COMMIT_SECONDS = 3600
 class _Signals:
     in_step = False
     postponed: int | None = None
+    watching = False
+    shielded: dict[int, Any] | None = None
+    """The handlers that were put aside."""
 
 
 def is_recording() -> bool:
@@ -29,7 +34,7 @@ def seconds_to_commit() -> int:
 def unwind_on_signals() -> None:
     """Make SIGTERM run the exit handlers, as Ctrl-C does. A program's own handlers stay."""
     if threading.current_thread() is threading.main_thread():
-        for number in signal.SIGTERM, signal.SIGINT:
+        for number in SIGNALS:
             if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                 signal.signal(number, _unwind)
 
@@ -48,14 +53,32 @@ def end_step() -> None:
 def end_with_parent() -> None:
     """vLLM's engine process would outlive a killed parent, and keep the GPU."""
     parent = multiprocessing.parent_process()
-    if parent is None or not multiprocessing.current_process().name.startswith("EngineCore"):
+    if parent is None or not _is_engine_process() or _Signals.watching:
         return
 
     def watch() -> None:
         parent.join()
-        os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGKILL if _Signals.shielded else signal.SIGTERM)
 
+    _Signals.watching = True
     threading.Thread(target=watch, name="calib-parent", daemon=True).start()
+
+
+def shield(on: bool) -> None:
+    """Ctrl-C and a scheduler's SIGTERM reach the engine too, while the driver still needs it."""
+    if not _is_engine_process():
+        return
+    end_with_parent()
+    if on:
+        _Signals.shielded = {n: signal.signal(n, signal.SIG_IGN) for n in SIGNALS}
+    else:
+        handlers, _Signals.shielded = _Signals.shielded or {}, None
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _is_engine_process() -> bool:
+    return multiprocessing.current_process().name.startswith("EngineCore")
 
 
 def _unwind(number: int, frame: FrameType | None) -> None:

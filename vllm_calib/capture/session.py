@@ -5,24 +5,23 @@ from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from vllm_calib.capture import exits
+from vllm_calib.capture.audit import all_finite, rows_counted
 from vllm_calib.capture.guards import check_config, refuse_expert_signals
 from vllm_calib.capture.listeners import Listeners
 from vllm_calib.capture.memory import covariance_budget
 from vllm_calib.capture.model_taps import ModelTaps
 from vllm_calib.capture.rows import Rows
 from vllm_calib.capture.step import Requests
+from vllm_calib.capture.transfer import Transfer
 from vllm_calib.defaults import MAX_DOMAINS, REPLAY_KEY
 from vllm_calib.driver.recorder import Recorder
 from vllm_calib.settings import Settings
 from vllm_calib.statistics import STATISTICS
 from vllm_calib.statistics.base import Statistic
-
-PIECE_BYTES = 1 << 26
 
 
 class Session:
@@ -50,7 +49,7 @@ class Session:
         self.open_steps = 0
         """Above 0 between steps, one of them has failed, and left some sites ahead of others."""
         self.between_steps = threading.RLock()
-        self.reading = threading.local()
+        self.transfer = Transfer()
         self.recorder = Recorder(self) if settings.options.output_dir else None
         exits.end_with_parent()
 
@@ -95,20 +94,26 @@ class Session:
         extra = self.config.additional_config
         return self.covariance.allocate(budget, isinstance(extra, dict) and REPLAY_KEY in extra)
 
-    def use_folder(self, folder: str) -> None:
-        """Keep what waits for the end of the run there, in place of the temporary folder."""
+    def drive(self, folder: str) -> None:
+        """From now on, requests come from our driver. Its folder takes temporary files."""
+        self.requests.driven = True
         if blocks := self.statistics.get("block-outputs"):
             blocks.folder = folder  # type: ignore[attr-defined]
 
+    def captured(self) -> list[tuple[int, int]]:
+        """The number of each request that has begun, and how many of its tokens are captured."""
+        notes = (request.calib for request in self.requests.live.values())
+        return [(note.number, note.captured) for note in notes if note is not None]
+
     def audit(self) -> dict[str, Any]:
         """The tokens that the mask let through, and what each statistic made of them."""
-        names, found = [], []
+        names, states = [], []
         for name, statistic in self.statistics.items():
             statistic.settle()
             for site, (rows_per_token, fields) in statistic.sites.items():
                 names.append((name, site, rows_per_token))
-                found.append(torch.stack([fields["counts"].sum(), _all_finite(fields)]))
-        results = torch.stack(found).tolist() if found else []
+                states.append(fields)
+        results = zip(rows_counted(states), all_finite(states), strict=True) if states else ()
         return {
             "tokens": int(self.tokens.sum()),
             "torn": self.open_steps > 0,
@@ -120,11 +125,7 @@ class Session:
         starts_with_bos = isinstance(bos, int) and self.requests.first_tokens == {bos}
         return {
             "sites": {name: list(statistic.sites) for name, statistic in self.statistics.items()},
-            "large_bytes": sum(
-                statistic.stored_bytes()
-                for name, statistic in self.statistics.items()
-                if STATISTICS[name].large
-            ),
+            "bytes": sum(statistic.stored_bytes() for statistic in self.statistics.values()),
             "passes": len(self.covariance.windows) if self.covariance else 1,
             "moe_layers": [layer.site for layer in self.taps.moe],
             "max_layer": self.last_layer,
@@ -134,25 +135,38 @@ class Session:
         }
 
     def open_file(self, name: str, sites: list[str]) -> None:
-        """Start reading some sites as a safetensors file. Workers need no disk in common."""
         statistic, domains = self.statistics[name], len(self.requests.domains)
         statistic.settle()
-        tensors = {
-            f"{site}.{field}": tensor.cpu()
-            for site in sites
-            for field, tensor in statistic.stored(site, domains).items()
-        }
-        self.reading.rest = memoryview(safetensors.torch.save(tensors))
+        self.transfer.offer({site: statistic.stored(site, domains) for site in sites})
 
     def read_file(self) -> bytes:
-        """Its next piece, which is empty at the end."""
-        rest = self.reading.rest
-        self.reading.rest = rest[PIECE_BYTES:] or b""
-        return bytes(rest[:PIECE_BYTES])
+        return self.transfer.next_piece()
+
+    def write_file(self, piece: bytes) -> None:
+        self.transfer.incoming.append(piece)
+
+    def restore_file(self, name: str) -> None:
+        for site, fields in self.transfer.received().items():
+            self.statistics[name].restore(site, fields, int(self.tokens.sum()))
+
+    def restore_counts(self, domains: list[tuple[str, int]], bos_token_id: int | None) -> None:
+        """Comes before the files."""
+        self.requests.domains = {name: index for index, (name, _) in enumerate(domains)}
+        self.requests.first_tokens = {bos_token_id}
+        self.tokens[: len(domains)] = torch.tensor([tokens for _, tokens in domains])
+
+    def reopen_window(self, window: list[str], done: list[str]) -> None:
+        self.covariance.reopen(window, done)
+        if done:
+            self._replay()
 
     def next_window(self) -> None:
-        """Give the covariance's memory to the next layers. All else is over, and is dropped."""
+        """Give the covariance's memory to the next layers."""
         self.covariance.next_window()
+        self._replay()
+
+    def _replay(self) -> None:
+        """All but the covariance is over, and is dropped."""
         self.statistics = {"input-covariance": self.covariance}
         self.listeners.muted = True
         self.tokens.zero_()
@@ -160,9 +174,3 @@ class Session:
     def close(self) -> None:
         if self.recorder is not None:
             self.recorder.close()
-
-
-def _all_finite(fields: dict[str, Tensor]) -> Tensor:
-    # A sum needs no memory, however large the tensor. Empty slots of a reservoir hold zeros.
-    floats = [tensor for tensor in fields.values() if tensor.is_floating_point()]
-    return torch.stack([tensor.sum().isfinite() for tensor in floats]).all().long()

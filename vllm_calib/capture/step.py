@@ -1,12 +1,19 @@
 """Which tokens of which requests are in one step."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from vllm_calib.defaults import DOMAIN_ARGUMENT, MAX_DOMAINS, OTHER_DOMAINS, UNKNOWN_DOMAIN
+from vllm_calib.defaults import (
+    DOMAIN_ARGUMENT,
+    MAX_DOMAINS,
+    OTHER_DOMAINS,
+    PLACE_ARGUMENT,
+    UNKNOWN_DOMAIN,
+)
 from vllm_calib.errors import CalibError
 
 
@@ -19,6 +26,8 @@ class Note:
     domain: int
     captured: int = 0
     """How many of its tokens have been through the model."""
+    prompt_length: int | None = None
+    """A resumed request's prompt goes on with the answer so far. This is its own length."""
     salt: int | None = None
     """For the reservoir."""
 
@@ -53,14 +62,18 @@ class Requests:
 
     def __init__(self) -> None:
         self.count = 0
+        self.driven = False
+        """Whether they come from our driver, which numbers them and may resume them."""
+        self.live: dict[str, Any] = {}
         self.domains: dict[str, int] = {}
         self.first_tokens: set[int | None] = set()
 
     def next_step(self, runner: Any, lengths: np.ndarray) -> Step:
         """Request i of the runner's batch is about to run lengths[i] tokens."""
-        for request in runner.requests.values():  # in order of arrival, which the batch is not
+        self.live = runner.requests
+        for request in self.live.values():  # in order of arrival, which the batch is not
             if request.calib is None:
-                request.calib = Note(self.count, self._domain(request))
+                request.calib = self._note(request)
                 self.count += 1
                 self.first_tokens.add((request.prompt_token_ids or [None])[0])
         requests = [runner.requests[name] for name in runner.input_batch.req_ids]
@@ -71,7 +84,15 @@ class Requests:
         ends = np.maximum(captured, starts + lengths)
         for request, end in zip(requests, ends.tolist(), strict=True):
             request.calib.captured = end
+        if self.driven:
+            _reseed(requests, (starts + lengths).tolist())
         return Step(requests, starts, lengths, np.minimum(captured - starts, lengths))
+
+    def _note(self, request: Any) -> Note:
+        if not self.driven:
+            return Note(self.count, self._domain(request))
+        number, captured, prompt_length = request.sampling_params.extra_args[PLACE_ARGUMENT]
+        return Note(number, self._domain(request), captured, prompt_length)
 
     def _domain(self, request: Any) -> int:
         given = (request.sampling_params.extra_args or {}).get(DOMAIN_ARGUMENT)
@@ -80,3 +101,15 @@ class Requests:
         if name not in self.domains and named >= MAX_DOMAINS - 1:
             name = OTHER_DOMAINS
         return self.domains.setdefault(name, len(self.domains))
+
+
+def _reseed(requests: list[Any], positions: list[int]) -> None:
+    """Make each draw depend on the seed, the request and the position, and on nothing before it.
+
+    So a checkpoint needs no generator's state, and preemption cannot shift a request's draws.
+    """
+    for request, position in zip(requests, positions, strict=True):
+        if request.generator is not None:
+            key = f"{request.sampling_params.seed}:{request.calib.number}:{position}".encode()
+            digest = hashlib.blake2b(key, digest_size=7).digest()
+            request.generator.manual_seed(int.from_bytes(digest, "little"))

@@ -14,6 +14,16 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from vllm_calib.cpu import moe, ops
 
 
+class TorchCpuRunner(CPUModelRunner):
+    def _bookkeeping_sync(self, *args: Any, **kwargs: Any) -> Any:
+        """The parent's rewinds the generator of an unfinished prefill, which only CUDA's can."""
+        generators, self.input_batch.generators = self.input_batch.generators, {}
+        try:
+            return super()._bookkeeping_sync(*args, **kwargs)
+        finally:
+            self.input_batch.generators = generators
+
+
 class TorchCpuWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         ops.install()
@@ -30,7 +40,7 @@ class TorchCpuWorker(CPUWorker):
         )
         set_random_seed(self.model_config.seed)
         init_workspace_manager(torch.device("cpu"))
-        self.model_runner = CPUModelRunner(self.vllm_config, torch.device("cpu"))
+        self.model_runner = TorchCpuRunner(self.vllm_config, torch.device("cpu"))
 
     def determine_available_memory(self) -> int:
         kv_cache_bytes = super().determine_available_memory()

@@ -1,16 +1,16 @@
 """Turn rows into the token ids that the model will read."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from vllm_calib.data.rows import Chat, Corpus, Row, Text, TokenIds
-from vllm_calib.defaults import MAX_DOMAINS, OTHER_DOMAINS
 from vllm_calib.errors import CalibError, one_line
+
+OVERLAP = 256
 
 
 @dataclass(frozen=True)
@@ -20,18 +20,13 @@ class Prompt:
     """The most tokens to generate after it."""
     truncated: bool
     domain: str
+    messages: list[dict[str, Any]] | None = None
+    """What a trace opens with, if traces are written."""
 
     @property
     def most_tokens(self) -> int:
         """The most tokens it can pass through the model. The last generated one never does."""
         return len(self.ids) + max(self.new_tokens - 1, 0)
-
-
-def pool_rare_domains(prompts: Sequence[Prompt]) -> list[Prompt]:
-    """Where there are more domains than can be kept apart, keep those with the most prompts."""
-    common = Counter(prompt.domain for prompt in prompts).most_common(MAX_DOMAINS - 1)
-    kept = {domain for domain, _ in common}
-    return [p if p.domain in kept else replace(p, domain=OTHER_DOMAINS) for p in prompts]
 
 
 @dataclass(frozen=True)
@@ -43,8 +38,8 @@ class Encoder:
     text_window: int
     max_new_tokens: int
 
-    def prompts(self, rows: Iterable[Row]) -> list[Prompt]:
-        return [self._prompt(row, ids) for row in rows for ids in self._sequences(row)]
+    def prompts(self, rows: Iterable[Row]) -> Iterator[Prompt]:
+        return (self._prompt(row, ids) for row in rows for ids in self._sequences(row))
 
     def _prompt(self, row: Row, ids: list[int]) -> Prompt:
         if not ids:
@@ -58,20 +53,32 @@ class Encoder:
         kept = ids[: self.context - 1]  # vLLM samples one token even if nobody wants it
         wanted = 0 if _is_answered(row) else self.max_new_tokens
         new_tokens = min(wanted, self.context - len(kept))
-        return Prompt(np.array(kept, dtype=np.int32), new_tokens, len(kept) < len(ids), row.domain)
+        messages = self._messages(row, kept) if self.max_new_tokens else None
+        truncated = len(kept) < len(ids)
+        return Prompt(np.array(kept, dtype=np.int32), new_tokens, truncated, row.domain, messages)
 
-    def _sequences(self, row: Row) -> list[list[int]]:
+    def _messages(self, row: Row, ids: list[int]) -> list[dict[str, Any]] | None:
+        if isinstance(row, Chat):
+            return row.messages
+        if self.tokenizer is None:
+            return None
+        text = row.text if isinstance(row, Text) else self.tokenizer.decode(ids)
+        return [{"role": "user", "content": text}]
+
+    def _sequences(self, row: Row) -> Iterator[list[int]]:
         if isinstance(row, TokenIds):
-            return [row.ids]
+            yield row.ids
+            return
         if isinstance(row, Chat) and not self.tokenizer.chat_template:
             raise CalibError(
                 f"{row.where}: this row needs a chat template, and the model has none: "
                 'use "text" rows'
             )
         try:
-            if isinstance(row, Text):
-                return [self._text(row.text)]
-            return self._windows(row) if isinstance(row, Corpus) else [self._chat(row)]
+            if isinstance(row, Corpus):
+                yield from self._windows(row)
+            else:
+                yield self._text(row.text) if isinstance(row, Text) else self._chat(row)
         except Exception as error:  # templates raise whatever they like
             raise CalibError(f"{row.where}: cannot tokenize: {one_line(error)}") from error
 
@@ -80,13 +87,26 @@ class Encoder:
         doubled = self._bos and ids[:2] == self._bos * 2  # the text spelled out its own BOS
         return ids[1:] if doubled else ids
 
-    def _windows(self, corpus: Corpus) -> list[list[int]]:
-        ids = self.tokenizer.encode(corpus.text, add_special_tokens=False, verbose=False)
-        bos = self._bos
-        if ids[: len(bos)] == bos:
-            ids = ids[len(bos) :]
+    def _windows(self, corpus: Corpus) -> Iterator[list[int]]:
+        ids: list[int] = []
+        bos, before = self._bos, ""
         step = min(self.text_window, self.context - 1) - len(bos)
-        return [bos + ids[start : start + step] for start in range(0, len(ids), step)]
+        for block in corpus.blocks():
+            # Some tokenizers treat the start of a text specially, so a block gets some context.
+            context, joined = self._bare(before), self._bare(before + block)
+            if not before and joined[: len(bos)] == bos:
+                context = bos
+            ids += (
+                joined[len(context) :] if joined[: len(context)] == context else self._bare(block)
+            )
+            whole = len(ids) - len(ids) % step
+            yield from (bos + ids[start : start + step] for start in range(0, whole, step))
+            ids, before = ids[whole:], block[-OVERLAP:]
+        if ids:
+            yield bos + ids
+
+    def _bare(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _chat(self, chat: Chat) -> list[int]:
         return self.tokenizer.apply_chat_template(

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from vllm_calib.data.files import Source, parse_columns
 from vllm_calib.defaults import CHUNK_SIZE, TEXT_WINDOW
 from vllm_calib.driver import record
-from vllm_calib.driver.job import Job, run_job
+from vllm_calib.driver.job import Generation, Job
+from vllm_calib.driver.run import run_job
 from vllm_calib.driver.worker_calls import Workers
 from vllm_calib.errors import CalibError
 from vllm_calib.options import FLAGS, Options
@@ -27,25 +29,49 @@ def calibrate(
     chunk_size: int = CHUNK_SIZE,
     text_window: int = TEXT_WINDOW,
     progress: bool = True,
+    resume: bool = False,
+    temperature: float = 0,
+    top_p: float = 1,
+    reasoning_budget: int | None = None,
+    logits_top_k: int = 0,
+    column: str | Iterable[str] | None = None,
+    split: str = "train",
+    subset: str | None = None,
+    max_prompts: int | None = None,
+    allow_pickle: bool = False,
+    checkpoint_every_chunks: int | None = None,
     **engine_args: Any,
 ) -> Run:
-    """Pass a data file through a model, and write the run to the folder `out`.
+    """Pass data through a model, and write the run to the folder `out`.
 
-    The arguments are those of `vllm-calib run`, such as max_layer. Keywords that are none of
-    its options go to vLLM's EngineArgs.
+    The arguments are those of `vllm-calib run`, such as max_layer and seed. Keywords that are
+    none of its options go to vLLM's EngineArgs.
     """
     options = {option.name: engine_args.pop(option.name, None) for option in FLAGS}
+    seed = engine_args.get("seed") or 0
     job = Job(
         model=os.fspath(model),
-        data=Path(data),
+        source=Source(
+            os.fspath(data),
+            parse_columns(column),
+            split,
+            subset,
+            allow_pickle,
+            most=max_prompts,
+            seed=seed,
+        ),
         layout=Layout(Path(out)),
         selection=Selection.parse(capture),
         options=Options.from_environment().changed(options),
-        max_new_tokens=max_new_tokens,
+        generation=Generation(
+            max_new_tokens, temperature, top_p, seed, reasoning_budget, logits_top_k
+        ),
         chunk_size=chunk_size,
         text_window=text_window,
         progress=progress,
+        resume=resume,
         engine_args=engine_args,
+        checkpoint_every={"imatrix": checkpoint_every_chunks},
     )
     return run_job(job)
 

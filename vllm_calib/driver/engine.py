@@ -41,6 +41,15 @@ def load_tokenizer(model_config: Any) -> Any:
         )
 
 
+def reasoning_config(opens: list[int], closes: list[int]) -> Any:
+    """vLLM would get the tags' ids from its tokenizer, which our engine does not load."""
+    from vllm.config import ReasoningConfig
+
+    config = ReasoningConfig()
+    config._reasoning_start_token_ids, config._reasoning_end_token_ids = opens, closes
+    return config
+
+
 @contextmanager
 def started(
     model: str, model_config: Any, longest: int, engine_args: dict[str, Any]

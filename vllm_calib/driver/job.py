@@ -1,161 +1,82 @@
-"""A whole run. Whatever can be checked is checked before the weights load."""
+"""What a run is asked to do."""
 
-import shutil
-import sys
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vllm_calib.data.files import DataFile, read_data
-from vllm_calib.data.prompts import Encoder, Prompt, pool_rare_domains
-from vllm_calib.data.rows import TokenIds
-from vllm_calib.defaults import GIB, REPLAY_KEY
-from vllm_calib.driver import engine, record
-from vllm_calib.driver.chunks import run_chunks
-from vllm_calib.driver.engine_flags import parse_engine_flags
-from vllm_calib.driver.model_files import require_model
-from vllm_calib.driver.worker_calls import Workers
+from vllm_calib.data.files import Source
 from vllm_calib.errors import CalibError
-from vllm_calib.export.gguf_names import require_known
 from vllm_calib.options import Options
 from vllm_calib.settings import Selection, Settings
-from vllm_calib.spelling import check_spelling
+from vllm_calib.statistics import checkpoint_flag
 from vllm_calib.store.layout import Layout
-from vllm_calib.store.run import Run
-from vllm_calib.store.writer import write_record
+
+
+@dataclass(frozen=True)
+class Generation:
+    max_new_tokens: int = 0
+    temperature: float = 0
+    top_p: float = 1
+    seed: int = 0
+    reasoning_budget: int | None = None
+    logits_top_k: int = 0
+
+    def __post_init__(self) -> None:
+        require_at_least(0, self.max_new_tokens, "--max-new-tokens")
+        require_at_least(0, self.temperature, "--temperature")
+        require_at_least(0, self.reasoning_budget or 0, "--reasoning-budget")
+        require_at_least(0, self.logits_top_k, "--logits-top-k")
+        if not 0 < self.top_p <= 1:
+            raise CalibError(f"--top-p must be above 0 and at most 1, not {self.top_p}")
+        if self.logits_top_k and not self.max_new_tokens:
+            raise CalibError("--logits-top-k is for generated tokens: add --max-new-tokens")
 
 
 @dataclass(frozen=True)
 class Job:
     model: str
-    data: Path
+    source: Source
     layout: Layout
     selection: Selection
     options: Options
-    max_new_tokens: int
+    generation: Generation
     chunk_size: int
     text_window: int
     progress: bool
+    resume: bool
     engine_args: dict[str, Any]
     engine_flags: Sequence[str] = ()
     """More engine arguments. Parsing them imports vLLM, so that waits for the quick checks."""
+    checkpoint_every: dict[str, int | None] = field(default_factory=dict)
+    """Chunks between checkpoints, by statistic."""
+    spaces_checkpoints: bool = True
+    """Where none of those is given: whether large state may wait for several chunks."""
+    longest_context: int | None = None
+    """A limit for models that have more, where max_model_len is not given."""
 
     def __post_init__(self) -> None:
-        _require_at_least(0, self.max_new_tokens, "--max-new-tokens")
-        _require_at_least(1, self.chunk_size, "--chunk-size")
-        _require_at_least(2, self.text_window, "--text-window")
+        require_at_least(1, self.chunk_size, "--chunk-size")
+        if self.source.most is not None:
+            require_at_least(1, self.source.most, "--max-prompts")
+        require_at_least(2, self.text_window, "--text-window")
+        for name, chunks in self.checkpoint_every.items():
+            require_at_least(0, chunks or 0, checkpoint_flag(name))
 
     def settings(self, has_experts: bool) -> Settings:
         """The driver writes the files itself, so the engine gets no folder."""
         capture, taps = self.selection.statistics(has_experts), Settings.from_environment().taps
         return Settings(capture, taps, replace(self.options, output_dir=""))
 
-
-def run_job(job: Job) -> Run:
-    check_spelling()
-    job.layout.refuse_existing()
-    file = read_data(job.data)
-    require_model(job.model, job.engine_args)
-    with job.layout.claimed():
-        with job.settings(has_experts=True).exported():  # vLLM picks its platform by the switches
-            engine_args = job.engine_args | parse_engine_flags(job.engine_flags)
-            config = engine.read_model_config(job.model, engine_args)
-        settings = job.settings(config.is_moe)
-        _check(job, settings, config)
-        prompts, stop_tokens = _encode(job, file, config)
-        if "input-covariance" in settings.capture:
-            extra = engine_args.get("additional_config") or {}
-            engine_args["additional_config"] = extra | {REPLAY_KEY: True}
-
-        _say(job, f"Loading {job.model} for {len(prompts):,} prompts")
-        longest = max(prompt.most_tokens for prompt in prompts)
-        with settings.exported(), engine.started(job.model, config, longest, engine_args) as llm:
-            run = _capture(job, llm, _facts(job, llm, file, prompts), prompts, stop_tokens)
-        record.export_all(run, job.layout)
-        return run
+    def chunks_between_checkpoints(self, capture: Sequence[str]) -> int | None:
+        """0 for never, and None for automatic. All commit together, so the shortest counts."""
+        given = {n: chunks for n, chunks in self.checkpoint_every.items() if chunks is not None}
+        numbers = [given[name] for name in given if name in capture] or list(given.values())
+        if not numbers:
+            return None if self.spaces_checkpoints else 1
+        return min(filter(None, numbers), default=0)
 
 
-def _check(job: Job, settings: Settings, config: Any) -> None:
-    job.layout.refuse_existing(settings)
-    if "imatrix" in settings.capture:
-        require_known(config.architecture)
-    _require_at_least(3, config.max_model_len, "--max-model-len")  # BOS, a token, and an answer
-    last = settings.last_layer(config.get_total_num_hidden_layers())
-    if last is not None and job.max_new_tokens:
-        raise CalibError(
-            f"a model cut after layer {last} cannot generate text: "
-            "leave out --max-new-tokens, or --max-layer"
-        )
-
-
-def _encode(job: Job, file: DataFile, config: Any) -> tuple[list[Prompt], list[int]]:
-    """The prompts, and the stop tokens beyond those of the model's generation_config.json."""
-    ids_only = all(isinstance(row, TokenIds) for row in file.rows)
-    tokenizer = None if ids_only else engine.load_tokenizer(config)
-    prompts = Encoder(
-        tokenizer,
-        config.get_vocab_size(),
-        config.max_model_len,
-        job.text_window,
-        job.max_new_tokens,
-    ).prompts(file.rows)
-    eos = getattr(tokenizer, "eos_token_id", None)
-    return pool_rare_domains(prompts), [] if eos is None else [eos]
-
-
-def _facts(job: Job, llm: Any, file: DataFile, prompts: list[Prompt]) -> dict[str, Any]:
-    facts = record.describe(llm.llm_engine.vllm_config)
-    facts["model"]["name"] = job.model
-    facts["settings"].update(max_new_tokens=job.max_new_tokens, text_window=job.text_window)
-    facts["data"] = {
-        "name": file.name,
-        "sha256": file.sha256,
-        "prompts": len(prompts),
-        "prompt_tokens": sum(len(prompt.ids) for prompt in prompts),
-        "truncated_rows": sum(prompt.truncated for prompt in prompts),
-        "skipped_rows": file.skipped,
-    }
-    return facts
-
-
-def _capture(
-    job: Job, llm: Any, facts: dict[str, Any], prompts: list[Prompt], stop_tokens: list[int]
-) -> Run:
-    """One pass for everything, then one more for each further window of the covariance."""
-    workers = Workers.of(llm)
-    workers.call("use_folder", str(job.layout.folder.absolute()))
-    plan = workers.describe()
-    if (free := shutil.disk_usage(job.layout.folder).free) < plan["large_bytes"]:
-        raise CalibError(
-            f"the statistics need {plan['large_bytes'] / GIB:.1f} GiB, "
-            f"and {job.layout.folder} has {free / GIB:.1f} GiB free"
-        )
-    passes = facts["settings"]["passes"] = plan["passes"]
-    if passes > 1:
-        _say(job, f"The covariance does not fit at once: making {passes} passes over the tokens")
-
-    def one_pass(number: int, prompts: list[Prompt]) -> list[Prompt]:
-        label = "Calibrating" if passes == 1 else f"Pass {number} of {passes}"
-        return run_chunks(
-            llm, prompts, job.chunk_size, stop_tokens, label if job.progress else None
-        )
-
-    read = one_pass(1, prompts)
-    with write_record(job.layout.stats) as draft:
-        record.add_all(workers, draft, facts)
-        for number in range(2, passes + 1):
-            workers.call("next_window")
-            one_pass(number, read)
-            record.add_statistics(workers, draft)
-    return draft.run
-
-
-def _say(job: Job, line: str) -> None:
-    if job.progress:
-        print(line, file=sys.stderr)
-
-
-def _require_at_least(least: int, value: int, flag: str) -> None:
-    if value < least:
+def require_at_least(least: int, value: float, flag: str) -> None:
+    if not least <= value < math.inf:
         raise CalibError(f"{flag} must be at least {least}, not {value}")

@@ -1,5 +1,7 @@
 """From a live engine to a run's files."""
 
+import sys
+from contextlib import suppress
 from typing import Any
 
 from vllm_calib.driver.model_files import fingerprint
@@ -7,9 +9,13 @@ from vllm_calib.driver.worker_calls import Workers
 from vllm_calib.errors import CalibError
 from vllm_calib.export.imatrix import export_imatrix
 from vllm_calib.statistics import STATISTICS, has_sidecar
+from vllm_calib.store.atomic import make_folder
 from vllm_calib.store.layout import Layout
 from vllm_calib.store.run import Run
 from vllm_calib.store.writer import Draft
+
+CAPTURED_FACTS = ("tokens", "domains", "bos_token_id")
+"""The keys that add_all adds."""
 
 
 def describe(config: Any) -> dict[str, Any]:
@@ -57,13 +63,33 @@ def add_statistics(workers: Workers, draft: Draft) -> None:
 
 
 def export_all(run: Run, layout: Layout) -> None:
-    """Write the outside formats."""
-    from vllm_calib.export.sidecars import export_sidecars
-
+    """Write the outside formats that are not there yet."""
+    captured = run.manifest["statistics"]
     try:
-        if has_sidecar(run.manifest["statistics"]):
+        if has_sidecar(captured) and not layout.sidecars.exists():
+            from vllm_calib.export.sidecars import export_sidecars
+
+            make_folder(layout.sidecars.parent)
             export_sidecars(run, layout.sidecars)
-        if "imatrix" in run.manifest["statistics"]:
-            export_imatrix(run, [layout.imatrix_gguf, layout.imatrix_dat])
+        if has_sidecar(captured) and layout.shared:
+            _link_flat(layout)
+        missing = [path for path in (layout.imatrix_gguf, layout.imatrix_dat) if not path.exists()]
+        if "imatrix" in captured and missing:
+            export_imatrix(run, missing)
     except CalibError as error:
         raise CalibError(f"{error}. The statistics are safe in {run.path}") from error
+
+
+def _link_flat(layout: Layout) -> None:
+    """Older loaders look in sidecars/ itself. That is for the first run in a folder."""
+    flat = layout.sidecars.parent
+    others = [p for p in flat.iterdir() if p != layout.sidecars and not p.name.startswith(".")]
+    if not all(path.resolve().parent == layout.sidecars.resolve() for path in others):
+        print(
+            f"{flat} has another run's files: this one's are in {layout.sidecars}", file=sys.stderr
+        )
+        return
+    with suppress(OSError):  # a file system without links
+        for path in layout.sidecars.iterdir():
+            if not (flat / path.name).exists():
+                (flat / path.name).symlink_to(path.relative_to(flat))

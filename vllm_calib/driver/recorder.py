@@ -80,7 +80,7 @@ class Recorder:
                 committed = self.run.tokens if self.run else 0
                 if self.session.statistics and int(self.session.tokens.sum()) > committed:
                     self.workers.audit(None, "the statistics failed their audit")
-                    with write_record(self.layout.stats, replacing=self.run) as draft:
+                    with write_record(self.layout.stats, self.run, self.closed.is_set()) as draft:
                         record.add_all(self.workers, draft, self.facts)
                     self.run = draft.run
         except (CalibError, RuntimeError) as error:

@@ -28,6 +28,8 @@ def export_sidecars(run: Run, target: Path) -> None:
     refuse_existing(target)
     if not has_sidecar(run.manifest["statistics"]):
         raise CalibError(f"{run.path} has no statistic with a sidecar, such as reap-scores")
+    if "progress" in run.manifest and run.manifest["settings"]["passes"] > 1:
+        raise CalibError(f"the covariance in {run.path} is unfinished: resume the run first")
     with atomic(target) as folder:
         folder.mkdir()
         sidecars = Sidecars(run, folder)

@@ -87,6 +87,16 @@ def triangle_shape(width: int) -> tuple[int, int, int]:
 
 def packed(triangles: Tensor, width: int) -> Tensor:
     """On the host, as [experts, width * (width + 1) / 2]: (i, j) is at i * (i + 1) / 2 + j."""
+    return triangles.cpu().flatten(1).index_select(1, _places(width))
+
+
+def unpacked(sums: Tensor, width: int) -> Tensor:
+    triangles = sums.new_zeros(len(sums), *triangle_shape(width))
+    triangles.flatten(1).index_copy_(1, _places(width), sums)
+    return triangles
+
+
+def _places(width: int) -> Tensor:
     i, j = torch.tril_indices(width, width)
     tile = i // TILE * (i // TILE + 1) // 2 + j // TILE
-    return triangles.cpu().flatten(1).index_select(1, (tile * TILE + i % TILE) * TILE + j % TILE)
+    return (tile * TILE + i % TILE) * TILE + j % TILE

@@ -1,6 +1,7 @@
 """The lines that close a run."""
 
 import shlex
+from pathlib import Path
 
 import numpy as np
 
@@ -23,12 +24,13 @@ def summary(run: Run, layout: Layout) -> str:
     if data["skipped_rows"]:
         lines.append(f"Skipped:  {data['skipped_rows']:,} empty rows")
     captured = run.manifest["statistics"]
-    lines.append(f"Captured: {', '.join(captured)}")
+    lines.append(f"Captured: {', '.join(captured) or 'no statistic'}")
     if (last := run.manifest["settings"].get("max_layer")) is not None:
         layers = run.manifest["model"]["layers"]
         lines.append(f"Layers:   0 to {last} of {layers}; the rest have no statistics")
     lines += _domain_lines(run) + _expert_lines(run)
     files = [layout.imatrix_gguf, layout.imatrix_dat] if "imatrix" in captured else []
+    files += [path for path in (layout.traces, layout.logits) if _was_generated(run, path)]
     files += [layout.sidecars, layout.stats] if has_sidecar(captured) else [layout.stats]
     lines += [f"{'' if index else 'Files:':10}{file}" for index, file in enumerate(files)]
     if "imatrix" in captured and last is None:
@@ -38,6 +40,10 @@ def summary(run: Run, layout: Layout) -> str:
             f"  llama-quantize --imatrix {imatrix} model.gguf model-Q4_K_M.gguf Q4_K_M",
         ]
     return "\n".join(lines)
+
+
+def _was_generated(run: Run, path: Path) -> bool:
+    return bool(run.manifest["settings"].get("max_new_tokens")) and path.exists()
 
 
 def _domain_lines(run: Run) -> list[str]:

@@ -60,3 +60,7 @@ STATISTICS = {
 
 def has_sidecar(names: Iterable[str]) -> bool:
     return any(STATISTICS[name].sidecar for name in names if name in STATISTICS)
+
+
+def checkpoint_flag(name: str) -> str:
+    return f"--{STATISTICS[name].variable.lower().replace('_', '-')}-checkpoint-every-chunks"

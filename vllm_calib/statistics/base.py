@@ -42,6 +42,11 @@ class Statistic:
         """A site's fields as the record holds them, for a run with this many domains."""
         return self.sites[site].fields
 
+    def restore(self, site: str, stored: dict[str, Tensor], tokens: int) -> None:
+        """The inverse of `stored`, in place, for a run that has captured this many tokens."""
+        for name, live in self.sites[site].fields.items():
+            live[: len(stored[name])].copy_(stored[name])
+
     def stored_bytes(self) -> int:
         """The size of its files, as far as that is known before the run."""
         return sum(t.nbytes for site in self.sites.values() for t in site.fields.values())

@@ -58,6 +58,14 @@ class BlockOutputs(Statistic):
             "lengths": torch.from_numpy(np.bincount(numbers)),
         }
 
+    def restore(self, site: str, stored: dict[str, Tensor], tokens: int) -> None:
+        lengths = stored["lengths"].numpy()
+        numbers = np.repeat(np.arange(len(lengths)), lengths)
+        positions = np.arange(len(numbers)) - (lengths.cumsum() - lengths)[numbers]
+        self.labels = [np.stack([numbers, positions])]
+        self._append(site, stored["hidden_states"].view(torch.uint8).numpy())
+        self.sites[site].fields["counts"].fill_(tokens)
+
     def _append(self, site: str, rows: np.ndarray) -> None:
         try:
             if site not in self.files:

@@ -23,6 +23,7 @@ from vllm_calib.kernels.gram_triangles import (
     gram_triangles_triton,
     packed,
     triangle_shape,
+    unpacked,
 )
 from vllm_calib.options import Options
 from vllm_calib.sites import layer_of
@@ -91,8 +92,7 @@ class Covariance(Statistic):
 
     def allocate(self, budget: int, can_replay: bool) -> int:
         """Take at most this many bytes, and return how many. Call it before graph capture."""
-        layers = [list(group) for _, group in groupby(self.matrices, lambda m: layer_of(m.site))]
-        sizes = [sum(matrices.size for matrices in layer) for layer in layers]
+        sizes = [_size(layer) for layer in _by_layer(self.matrices)]
         needed = max(sizes) if can_replay else sum(sizes)
         if needed > budget:
             remedy = "" if can_replay else "use `vllm-calib run`, which makes several passes, or "
@@ -101,19 +101,23 @@ class Covariance(Statistic):
                 f"{'one layer' if can_replay else 'all layers'}, and has {budget / GIB:.3g}: "
                 f"{remedy}make room with --max-layer, --gpu-memory-utilization or --input-cov-gib"
             )
-        self.windows = [
-            [matrices for layer in layers[span] for matrices in layer]
-            for span in split_evenly(sizes, budget)
-        ]
-        size = max(sum(matrices.size for matrices in window) for window in self.windows)
+        self.windows = _split(self.matrices, budget)
+        size = max(map(_size, self.windows))
         self.pool = self.mask.new_empty(size, dtype=torch.uint8)
         self._open_window()
         return size
 
     def next_window(self) -> None:
         self.settle()
-        for matrices in self.windows.pop(0):
-            matrices.close()
+        del self.windows[0]
+        self._open_window()
+
+    def reopen(self, window: list[str], done: list[str]) -> None:
+        """Go on with a checkpoint's window. What no longer fits of it is done again later."""
+        assert self.pool is not None
+        first = _split([m for m in self.matrices if m.site in window], len(self.pool))[0]
+        rest = [m for m in self.matrices if m.site not in done and m not in first]
+        self.windows = [first, *_split(rest, len(self.pool))]
         self._open_window()
 
     def begin_step(self, step: Step) -> None:
@@ -130,16 +134,26 @@ class Covariance(Statistic):
             self.filled = 0
 
     def stored(self, site: str, domains: int) -> dict[str, Tensor]:
-        (found,) = (matrices for matrices in self.windows[0] if matrices.site == site)
-        return {"sums": packed(found.sums, found.shape[1]), "counts": found.counts}
+        fields = self.sites[site].fields
+        return fields | {"sums": packed(fields["sums"], self._width(site))}
+
+    def restore(self, site: str, stored: dict[str, Tensor], tokens: int) -> None:
+        super().restore(
+            site, stored | {"sums": unpacked(stored["sums"], self._width(site))}, tokens
+        )
 
     def stored_bytes(self) -> int:
         shapes = (matrices.shape for matrices in self.matrices)
         return sum(experts * width * (width + 1) // 2 * 4 for experts, width in shapes)
 
+    def _width(self, site: str) -> int:
+        return next(matrices.shape[1] for matrices in self.matrices if matrices.site == site)
+
     def _open_window(self) -> None:
         assert self.pool is not None
         self.sites, start = {}, 0
+        for matrices in self.matrices:
+            matrices.close()
         for matrices in self.windows[0]:
             matrices.open(self.pool[start:])
             start += matrices.size
@@ -151,6 +165,20 @@ class Covariance(Statistic):
             append = buffer_rows_triton if x.is_cuda else buffer_rows_torch
             pools = self.pool.view(self.dtype), self.pool.view(torch.int32)
             append(x, topk_ids, self.mask, place, self.filled_on_device, *pools)
+
+
+def _by_layer(sites: list[Matrices]) -> list[list[Matrices]]:
+    return [list(group) for _, group in groupby(sites, lambda m: layer_of(m.site))]
+
+
+def _size(sites: list[Matrices]) -> int:
+    return sum(matrices.size for matrices in sites)
+
+
+def _split(sites: list[Matrices], budget: int) -> list[list[Matrices]]:
+    layers = _by_layer(sites)
+    spans = split_evenly([_size(layer) for layer in layers], budget) if layers else []
+    return [[matrices for layer in layers[span] for matrices in layer] for span in spans]
 
 
 def _aligned(size: int) -> int:

@@ -58,8 +58,9 @@ class Reservoir(Statistic):
         # The prompt is in it so that runs over different data are independent under one seed.
         note = request.calib
         if note.salt is None:
+            prompt = (request.prompt_token_ids or [])[: note.prompt_length]
             digest = hashlib.blake2b(f"{self.seed}:{note.number}:".encode(), digest_size=8)
-            digest.update(np.array(request.prompt_token_ids or (), dtype="<i4").tobytes())
+            digest.update(np.array(prompt, dtype="<i4").tobytes())
             note.salt = int.from_bytes(digest.digest(), "little")
         return note.salt
 

@@ -19,3 +19,8 @@ class RoutingStats(ByDomain):
     def stored(self, site: str, domains: int) -> dict[str, Tensor]:
         # The tap keeps sink tokens apart.
         return {name: tensor.sum(1) for name, tensor in super().stored(site, domains).items()}
+
+    def restore(self, site: str, stored: dict[str, Tensor], tokens: int) -> None:
+        # Only the sum matters here. router-logits-stats comes next, and restores the counts apart.
+        for name, live in self.sites[site].fields.items():
+            live[: len(stored[name]), 0].copy_(stored[name])

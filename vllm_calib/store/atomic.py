@@ -23,7 +23,7 @@ def atomic(target: Path) -> Iterator[Path]:
             sync(draft)
             refuse_existing(target)
             draft.rename(target)
-            _sync_one(target.parent)
+            sync_one(target.parent)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
@@ -52,10 +52,10 @@ def refuse_existing(*targets: Path) -> None:
 def sync(path: Path) -> None:
     """A file, or a folder with all in it."""
     for inner in [*path.rglob("*"), path] if path.is_dir() else [path]:
-        _sync_one(inner)
+        sync_one(inner)
 
 
-def _sync_one(path: Path) -> None:
+def sync_one(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

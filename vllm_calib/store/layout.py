@@ -18,6 +18,9 @@ from vllm_calib.store.atomic import refuse_existing
 class Layout:
     folder: Path
     stem: str = "calib"
+    traces_suffix: str = ".jsonl"
+    shared: bool = False
+    """Whether the folder is meant to hold several runs."""
 
     @property
     def stats(self) -> Path:
@@ -33,7 +36,31 @@ class Layout:
 
     @property
     def sidecars(self) -> Path:
-        return self.folder / "sidecars"
+        return self.folder / "sidecars" / self.stem if self.shared else self.folder / "sidecars"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder / f"{self.stem}.imatrix.ckpt"
+
+    @property
+    def traces(self) -> Path:
+        return self.folder / f"{self.stem}{self.traces_suffix}"
+
+    @property
+    def traces_draft(self) -> Path:
+        return self.folder / f"{self.traces.name}.tmp"
+
+    @property
+    def answers(self) -> Path:
+        """Generated token ids, for passes that replay them."""
+        return self.folder / f"{self.stem}.answers.tmp"
+
+    @property
+    def logits(self) -> Path:
+        return self.folder / f"{self.stem}_logits"
+
+    def logits_of(self, index: int) -> Path:
+        return self.logits / f"{index:07d}.npz"
 
     @property
     def raw(self) -> Path:
@@ -56,13 +83,19 @@ class Layout:
 
     @contextmanager
     def claimed(self, settings: Settings | None = None) -> Iterator[None]:
-        """Prepare the folder, prove it free, and hold it against other runs."""
+        """Lock the folder, and prove it free."""
+        with self.locked():
+            self.refuse_existing(settings)
+            yield
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Prepare the folder, and hold it against other runs."""
         self.prepare()
         lock = FileLock(self.folder / f".{self.stem}.lock", timeout=0, thread_local=False)
         with self._writing():
             lock.acquire()
         try:
-            self.refuse_existing(settings)
             yield
         finally:
             lock.release()

@@ -18,6 +18,9 @@ from vllm_calib.store.layout import Layout
 FORMAT = "vllm-calib-run"
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+PREVIOUS = "manifest.previous.json"
+"""In a checkpoint: the commit before the last."""
+PIECE_BYTES = 1 << 26
 # The parts of a manifest that readers rely on.
 REQUIRED = {
     "model": {"architecture": str, "layers": int},
@@ -59,7 +62,7 @@ class Run:
         if isinstance(entry, dict) and "parts" in entry:
             _require(entry, {"parts": {}}, self.path / MANIFEST, name)
             return _Parts(self.path, entry["parts"])
-        return _load(self.path, entry, name)
+        return _load(self.path, entry)
 
 
 class _Parts(Mapping[str, Fields]):
@@ -67,7 +70,7 @@ class _Parts(Mapping[str, Fields]):
         self.folder, self.entries = folder, entries
 
     def __getitem__(self, site: str) -> Fields:
-        found = _load(self.folder, self.entries[site], site)
+        found = _load(self.folder, self.entries[site])
         _require(found, {site: {}}, self.folder / MANIFEST)
         return found[site]
 
@@ -89,6 +92,10 @@ def open_run(path: str | os.PathLike[str]) -> Run:
     file = folder / MANIFEST
     if not file.exists():
         raise CalibError(f"{path} holds no finished run: {file} is missing")
+    return open_manifest(file)
+
+
+def open_manifest(file: Path) -> Run:
     try:
         manifest = json.loads(_read(file))
     except ValueError as error:
@@ -101,20 +108,35 @@ def open_run(path: str | os.PathLike[str]) -> Run:
             f"version {FORMAT_VERSION}: upgrade vllm-calib"
         )
     _require(manifest, REQUIRED, file)
-    return Run(folder, manifest)
+    return Run(file.parent, manifest)
 
 
-def files_of(manifest: dict[str, Any]) -> Iterator[dict[str, str]]:
+def files_of(manifest: dict[str, Any]) -> Iterator[Any]:
+    """The manifest's entry for each of its files."""
     for entry in manifest["statistics"].values():
-        yield from entry["parts"].values() if "parts" in entry else [entry]
+        has_parts = isinstance(entry, dict) and isinstance(entry.get("parts"), dict)
+        yield from entry["parts"].values() if has_parts else [entry]
+    if "progress" in manifest:
+        yield manifest["progress"]
 
 
-def _load(folder: Path, entry: Any, name: str) -> dict[str, Fields]:
-    _require(entry, {"file": str, "sha256": str}, folder / MANIFEST, name)
-    file = folder / entry["file"]
-    content = _read(file)
-    if hashlib.sha256(content).hexdigest() != entry["sha256"]:
-        raise CalibError(f"{file} is damaged: its checksum differs from the manifest's")
+def read_pieces(folder: Path, entry: Any) -> Iterator[bytes]:
+    """The file of a manifest's entry. Its checksum is tested after the last piece."""
+    _require(entry, {"file": str, "sha256": str}, folder / MANIFEST, "a statistic")
+    path, digest = folder / entry["file"], hashlib.sha256()
+    try:
+        with path.open("rb") as file:
+            while piece := file.read(min(PIECE_BYTES, path.stat().st_size)):
+                digest.update(piece)
+                yield piece
+    except OSError as error:
+        raise CalibError(f"cannot read {path}: {one_line(error)}") from error
+    if digest.hexdigest() != entry["sha256"]:
+        raise CalibError(f"{path} is damaged: its checksum differs from the manifest's")
+
+
+def _load(folder: Path, entry: Any) -> dict[str, Fields]:
+    content = b"".join(read_pieces(folder, entry))
     sites: dict[str, Fields] = {}
     # safetensors.numpy.load knows no bfloat16.
     for key, tensor in sorted(safetensors.deserialize(content), key=lambda item: item[0]):

@@ -3,76 +3,108 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from vllm_calib.store.atomic import atomic, sync, writing
-from vllm_calib.store.run import FORMAT, FORMAT_VERSION, MANIFEST, Run, files_of, open_run
+from vllm_calib.errors import CalibError
+from vllm_calib.store.atomic import atomic, sync, sync_one, writing
+from vllm_calib.store.run import (
+    FORMAT,
+    FORMAT_VERSION,
+    MANIFEST,
+    PREVIOUS,
+    Run,
+    files_of,
+    open_manifest,
+)
 from vllm_calib.version import VERSION
+
+KEPT_BYTES = 4 << 30
+"""A checkpoint up to this size keeps the one before it, in case the disk damages a file."""
 
 
 class Draft:
     run: Run
     """Set once the draft is committed."""
 
-    def __init__(self, folder: Path, commit: int) -> None:
+    def __init__(self, folder: Path, commit: int, is_last: bool) -> None:
         self.folder, self.commit = folder, commit
+        self.infix = "" if is_last else f".{commit}"
         self.facts: dict[str, Any] = {}
         self.statistics: dict[str, Any] = {}
+        self.progress: dict[str, Any] = {}
+        self.size = 0
 
     def add(self, name: str, pieces: Iterable[bytes]) -> None:
         """A whole statistic, as the pieces of a safetensors file."""
-        self.statistics[name] = self._write(name, pieces)
+        self.statistics[name] = self._write(name, "safetensors", pieces)
 
     def add_part(self, name: str, site: str, pieces: Iterable[bytes]) -> None:
         """One site of a large statistic."""
         parts = self.statistics.setdefault(name, {"parts": {}})["parts"]
-        parts[site] = self._write(f"{name}.{site}", pieces)
+        parts[site] = self._write(f"{name}.{site}", "safetensors", pieces)
 
-    def write_manifest(self, path: Path) -> dict[str, Any]:
+    def add_progress(self, content: bytes) -> None:
+        """This makes the record a checkpoint."""
+        self.progress = {"progress": self._write("progress", "msgpack", [content])}
+
+    def manifest(self) -> dict[str, Any]:
         header = {"format": FORMAT, "format_version": FORMAT_VERSION, "written_by": VERSION}
-        manifest = header | {"commit": self.commit} | self.facts | {"statistics": self.statistics}
-        path.write_text(json.dumps(manifest, indent=2, default=str) + "\n")
-        return manifest
+        files = {"statistics": self.statistics, **self.progress}
+        return json.loads(
+            json.dumps(header | {"commit": self.commit} | self.facts | files, default=str)
+        )
 
-    def _write(self, stem: str, pieces: Iterable[bytes]) -> dict[str, str]:
-        name = f"{stem}.{self.commit}.safetensors" if self.commit else f"{stem}.safetensors"
-        digest = hashlib.sha256()
+    def _write(self, stem: str, suffix: str, pieces: Iterable[bytes]) -> dict[str, str]:
+        name, digest = f"{stem}{self.infix}.{suffix}", hashlib.sha256()
         with (self.folder / name).open("wb") as file:
             for piece in pieces:
                 digest.update(piece)
-                file.write(piece)
+                self.size += file.write(piece)
         return {"file": name, "sha256": digest.hexdigest()}
 
 
 @contextmanager
-def write_record(path: Path, replacing: Run | None = None) -> Iterator[Draft]:
-    """Commit the draft when the block ends, with one rename."""
+def write_record(path: Path, replacing: Run | None = None, is_last: bool = True) -> Iterator[Draft]:
+    """Commit the draft when the block ends, with one rename.
+
+    A folder cannot be swapped in one step. So a later commit puts its files beside the old ones,
+    and the manifest decides which count. All but the last commit number their files.
+    """
     if replacing is None:
         with atomic(path) as folder:
             folder.mkdir()
-            draft = Draft(folder, 0)
+            draft = Draft(folder, 0, is_last)
             yield draft
-            manifest = draft.write_manifest(folder / MANIFEST)
+            _write_manifest(draft.manifest(), folder / MANIFEST)
     else:
-        # A folder cannot be swapped in one step. So new files get new names beside the old ones,
-        # and the manifest decides which count.
-        draft = Draft(path, replacing.manifest["commit"] + 1)
+        draft = Draft(path, replacing.manifest["commit"] + 1, is_last)
         with writing(path):
             try:
                 yield draft
-                manifest = draft.write_manifest(path / f".{MANIFEST}")
                 sync(path)
-                (path / f".{MANIFEST}").replace(path / MANIFEST)
-                sync(path)
+                _write_manifest(replacing.manifest, path / PREVIOUS)
+                _write_manifest(draft.manifest(), path / MANIFEST)
+                if not draft.progress or draft.size > KEPT_BYTES:
+                    (path / PREVIOUS).unlink()
             finally:
-                _remove_unlisted(path)
-    draft.run = Run(path, manifest)
+                remove_unlisted(path)
+    draft.run = Run(path, draft.manifest())
 
 
-def _remove_unlisted(path: Path) -> None:
-    listed = {entry["file"] for entry in files_of(open_run(path).manifest)}
-    for file in path.glob("*.safetensors"):
-        if file.name not in listed:
-            file.unlink()
+def remove_unlisted(path: Path) -> None:
+    with suppress(CalibError):  # if a manifest is damaged, nobody knows what is still needed
+        manifests = [file for file in (path / MANIFEST, path / PREVIOUS) if file.exists()]
+        listed = {e["file"] for file in manifests for e in files_of(open_manifest(file).manifest)}
+        for file in path.iterdir():
+            if file.suffix in (".safetensors", ".msgpack", ".tmp") and file.name not in listed:
+                file.unlink()
+
+
+def _write_manifest(manifest: dict[str, Any], path: Path) -> None:
+    draft = path.with_suffix(".tmp")
+    draft.write_text(json.dumps(manifest, indent=2) + "\n")
+    sync(draft)
+    draft.replace(path)
+    sync_one(path.parent)

@@ -1,0 +1,92 @@
+"""Records from the Hugging Face Hub: one dataset, or a mix of several."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from vllm_calib.data.rows import Record
+from vllm_calib.errors import CalibError, one_line
+
+MIXES = Path(__file__).with_name("mixes")
+MIX_SUFFIX = ".mix.json"
+SHUFFLE_ROWS = 10_000
+
+
+class Part(msgspec.Struct, forbid_unknown_fields=True):
+    domain: str
+    share: Annotated[float, msgspec.Meta(gt=0)]
+    dataset: str
+    prompt: list[str]
+    """Paragraphs, in which {field} or {field:characters} stands for a field of the row.
+
+    The fields of the first must exist.
+    """
+    split: str = "train"
+    subset: str | None = None
+
+
+def read_dataset(
+    name: str, subset: str | None, split: str, seed: int | None = None
+) -> Iterator[Record]:
+    import datasets
+
+    try:
+        rows = datasets.load_dataset(name, subset, split=split, streaming=True)
+        if seed is not None:
+            rows = rows.shuffle(seed=seed, buffer_size=SHUFFLE_ROWS)
+        for number, record in enumerate(rows, start=1):
+            yield f"hf:{name}: row {number}", record
+    except Exception as error:  # from the network, the hub or any of its file formats
+        raise CalibError(f"cannot read hf:{name}: {one_line(error)}") from error
+
+
+def find_mix(source: str) -> Path | None:
+    if source.lower().endswith(MIX_SUFFIX):
+        return Path(source)
+    return next((p for p in MIXES.iterdir() if p.name == source + MIX_SUFFIX), None)
+
+
+def read_mix(path: Path, seed: int) -> Iterator[Record]:
+    """Endless. Each part keeps its share all along, so a longer run begins with a shorter one."""
+    try:
+        parts = msgspec.json.decode(path.read_text("utf-8-sig"), type=list[Part])
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise CalibError(f"cannot read the mix {path}: {one_line(error)}") from error
+    streams = [_prompts(part, seed) for part in parts]
+    taken = [0] * len(parts)
+    while parts:
+        index = min(range(len(parts)), key=lambda i: (taken[i] + 0.5) / parts[i].share)
+        if (record := next(streams[index], None)) is None:
+            raise CalibError(
+                f"{parts[index].dataset} has only {taken[index]} prompts, too few for its share"
+            )
+        taken[index] += 1
+        yield record
+
+
+def _prompts(part: Part, seed: int) -> Iterator[Record]:
+    for where, row in read_dataset(part.dataset, part.subset, part.split, seed):
+        paragraphs = [_filled(text, row, where, not i) for i, text in enumerate(part.prompt)]
+        if prompt := "\n\n".join(filter(None, paragraphs)):
+            yield where, {"prompt": prompt, "domain": part.domain}
+
+
+def _filled(paragraph: str, row: dict[str, Any], where: str, required: bool) -> str:
+    """Empty if it has fields, and all of them are empty."""
+    texts = []
+
+    def field(match: re.Match[str]) -> str:
+        if match[1] not in row and required:
+            raise CalibError(f"{where}: no field {match[1]!r}; it has {', '.join(row)}")
+        value = row.get(match[1])
+        if isinstance(value, list):  # a conversation stands for its first user turn
+            turns = (turn for turn in value if isinstance(turn, dict))
+            value = next((t.get("content") for t in turns if t.get("role") == "user"), "")
+        texts.append(str(value or "").strip()[: int(match[2]) if match[2] else None])
+        return texts[-1]
+
+    filled = re.sub(r"\{(\w+)(?::(\d+))?\}", field, paragraph)
+    return filled if any(texts) or not texts else ""

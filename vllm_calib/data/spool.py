@@ -1,0 +1,61 @@
+"""All prompts, tokenized once, in an unnamed file."""
+
+import hashlib
+import json
+import struct
+import tempfile
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from vllm_calib.data.prompts import Prompt
+from vllm_calib.defaults import MAX_DOMAINS, OTHER_DOMAINS
+from vllm_calib.store.atomic import writing
+
+SIZES = struct.Struct("<QQ")
+COUNTED_DOMAINS = 10_000
+"""A column of addresses has as many values as rows. Those after so many count as rare."""
+
+
+class Spool:
+    def __init__(self, prompts: Iterable[Prompt], folder: Path) -> None:
+        self.count = self.tokens = self.most_tokens = self.longest = self.truncated = 0
+        digest, domains = hashlib.sha256(), Counter[str]()
+        with writing(folder):
+            self.file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+            weakref.finalize(self, self.file.close)
+            with open(self.file.fileno(), "wb", closefd=False) as file:
+                for prompt in prompts:
+                    facts = [prompt.new_tokens, prompt.truncated, prompt.domain, prompt.messages]
+                    parts = json.dumps(facts, default=str).encode(), prompt.ids.tobytes()
+                    entry = b"".join([SIZES.pack(*map(len, parts)), *parts])
+                    file.write(entry)
+                    digest.update(entry)
+                    self._count(prompt)
+                    if prompt.domain in domains or len(domains) < COUNTED_DOMAINS:
+                        domains[prompt.domain] += 1
+        self.sha256 = digest.hexdigest()
+        self.domains = {domain for domain, _ in domains.most_common(MAX_DOMAINS - 1)}
+
+    def __iter__(self) -> Iterator[Prompt]:
+        """From the start. Only one iterator may be in use."""
+        self.file.seek(0)
+        with open(self.file.fileno(), "rb", closefd=False) as file:
+            for _ in range(self.count):
+                facts, ids = map(file.read, SIZES.unpack(file.read(SIZES.size)))
+                new_tokens, truncated, domain, messages = json.loads(facts)
+                yield Prompt(np.frombuffer(ids, np.int32), new_tokens, truncated, domain, messages)
+
+    def pooled(self, domain: str) -> str:
+        """Where there are more domains than can be kept apart, those with most prompts are."""
+        return domain if domain in self.domains else OTHER_DOMAINS
+
+    def _count(self, prompt: Prompt) -> None:
+        self.count += 1
+        self.tokens += len(prompt.ids)
+        self.most_tokens += prompt.most_tokens
+        self.longest = max(self.longest, prompt.most_tokens)
+        self.truncated += prompt.truncated

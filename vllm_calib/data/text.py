@@ -1,0 +1,67 @@
+"""A file as text, a little at a time, however it was saved."""
+
+import codecs
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from vllm_calib.errors import CalibError, one_line
+
+MAX_ROW = 1 << 24
+"""Characters. Tokenizing takes a hundred times a text's size in memory."""
+GAP = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
+
+
+def pieces(path: Path, size: int) -> Iterator[tuple[int, str]]:
+    """Each line with its number. One that is longer than `size` comes in several pieces."""
+    number = 1
+    try:
+        with path.open("rb") as file:
+            raw = io.BufferedReader(gzip.open(file)) if file.peek(2)[:2] == b"\x1f\x8b" else file  # noqa: SIM115
+            wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            with io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig") as text:
+                while piece := text.readline(size):
+                    if "\0" in piece:
+                        raise CalibError(
+                            f"{path}:{number}: a NUL byte, so this is not text; save it as UTF-8"
+                        )
+                    yield number, piece
+                    number += piece.endswith("\n")
+    except UnicodeDecodeError as error:
+        number += error.object.count(b"\n", 0, error.start)
+        raise CalibError(
+            f"{path}:{number}: this is not {error.encoding} text; save it as UTF-8"
+        ) from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise CalibError(f"cannot read {path}: {one_line(error)}") from error
+
+
+def lines(path: Path) -> Iterator[tuple[int, str]]:
+    for number, line in pieces(path, MAX_ROW + 1):
+        if len(line) > MAX_ROW:
+            raise too_large(f"{path}:{number}")
+        yield number, line
+
+
+def blocks(path: Path, size: int = 1 << 18) -> Iterator[str]:
+    """Running text, in blocks that end between two words or two lines, which no token spans."""
+    held: list[str] = []
+    length = 0
+    for _, piece in pieces(path, size):
+        held.append(piece)
+        length += len(piece)
+        if length >= 2 * size:
+            text = "".join(held)
+            cut = gap.start() if (gap := GAP.search(text, size)) else length
+            yield text[:cut]
+            held, length = [text[cut:]], length - cut
+    yield "".join(held)
+
+
+def too_large(where: str) -> CalibError:
+    return CalibError(
+        f"{where}: this row has over {MAX_ROW:,} characters; split it, or use a plain text file"
+    )

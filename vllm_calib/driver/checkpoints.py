@@ -1,0 +1,103 @@
+"""When to commit, what a commit holds, and how it gets back into an engine."""
+
+import copy
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from vllm_calib.driver import record
+from vllm_calib.driver.traces import Traces
+from vllm_calib.driver.worker_calls import Workers
+from vllm_calib.store.layout import Layout
+from vllm_calib.store.progress import Progress
+from vllm_calib.store.run import Run, read_pieces
+from vllm_calib.store.writer import Draft, write_record
+
+COVARIANCE = "input-covariance"
+SMALL_BYTES = 1 << 26
+"""State up to this size commits after every chunk."""
+WORK_FACTOR = 20
+"""Larger state waits until the work since its last commit took this many times as long."""
+GUESSED_BYTES_PER_SECOND = 1e8
+
+
+class Cadence:
+    def __init__(self, every: int | None, size: int, clock: Callable[[], float] = time.monotonic):
+        self.every, self.clock = every, clock
+        self.chunks, self.since = 0, clock()
+        self.size, self.cost = size, size / GUESSED_BYTES_PER_SECOND
+
+    def is_due(self) -> bool:
+        """Ask once after each chunk."""
+        self.chunks += 1
+        if self.every is not None:
+            return 0 < self.every <= self.chunks
+        return self.size <= SMALL_BYTES or self.clock() - self.since >= WORK_FACTOR * self.cost
+
+    def committed(self, started: float, size: int) -> None:
+        self.chunks, self.since = 0, self.clock()
+        self.size, self.cost = size, self.since - started
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        layout: Layout,
+        workers: Workers | None,
+        facts: dict[str, Any],
+        progress: Progress,
+        traces: Traces | None,
+        cadence: Cadence,
+    ) -> None:
+        """There are no workers to ask if nothing is captured."""
+        self.layout, self.workers, self.facts = layout, workers, facts
+        self.progress, self.traces, self.cadence = progress, traces, cadence
+        self.run: Run | None = None
+
+    def commit(self, release_engine: Callable[[], None], is_last: bool = False) -> None:
+        """The engine must be paused and audited. It goes on while the files are synced."""
+        started = self.cadence.clock()
+        if self.traces:
+            self.traces.mark()
+        with write_record(self.layout.checkpoint, self.run, is_last) as draft:
+            self._add_statistics(draft)
+            if not is_last:
+                draft.add_progress(msgspec.msgpack.encode(self.progress))
+            release_engine()
+            if self.traces:
+                self.traces.sync()
+        self.run = draft.run
+        self.cadence.committed(started, draft.size)
+
+    def restore(self, run: Run) -> None:
+        """Load a checkpoint into the live accumulators, in place."""
+        self.run, progress = run, self.progress
+        if self.workers is None:
+            return
+        if progress.window:
+            self.workers.call("reopen_window", progress.window, progress.done_sites)
+        domains = [(domain["name"], domain["tokens"]) for domain in run.manifest["domains"]]
+        if progress.done_sites:  # a replay keeps no domains
+            domains = [(domains[0][0], progress.tokens)]
+        self.workers.call("restore_counts", domains, run.manifest["bos_token_id"])
+        for name, sites in self.workers.describe()["sites"].items():
+            entry = run.manifest["statistics"][name]
+            for file in [entry["parts"][site] for site in sites] if "parts" in entry else [entry]:
+                for piece in read_pieces(run.path, file):
+                    self.workers.call("write_file", piece)
+                self.workers.call("restore_file", name)
+
+    def _add_statistics(self, draft: Draft) -> None:
+        if self.workers is None:
+            draft.facts = self.facts | {"tokens": self.progress.tokens}
+        elif self.run is None or not self.progress.done_sites:
+            record.add_all(self.workers, draft, self.facts)
+        else:  # all but this window is carried over
+            old = copy.deepcopy(self.run.manifest)
+            draft.statistics, parts = old["statistics"], old["statistics"][COVARIANCE]["parts"]
+            draft.statistics[COVARIANCE]["parts"] = {s: parts[s] for s in self.progress.done_sites}
+            draft.facts = {key: old[key] for key in (*self.facts, *record.CAPTURED_FACTS)}
+            draft.facts["settings"]["passes"] = self.facts["settings"]["passes"]
+            record.add_statistics(self.workers, draft)

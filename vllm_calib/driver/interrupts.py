@@ -1,0 +1,42 @@
+"""Let Ctrl-C and SIGTERM wait for one more checkpoint."""
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from vllm_calib.capture.exits import SIGNALS
+from vllm_calib.driver.worker_calls import Workers
+
+
+@contextmanager
+def deferred_interrupts(workers: Workers) -> Iterator[threading.Event]:
+    """The event is set by the first signal. A second one raises KeyboardInterrupt at once."""
+    asked = threading.Event()
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if asked.is_set():
+            raise KeyboardInterrupt
+        asked.set()
+        with suppress(
+            OSError, RuntimeError
+        ):  # the terminal may be gone, or in the middle of a write
+            print("\nStopping after a checkpoint. Interrupt again to stop now.", file=sys.stderr)
+
+    if threading.current_thread() is not threading.main_thread():
+        yield asked
+        return
+    ours = [
+        n for n in SIGNALS if signal.getsignal(n) in (signal.SIG_DFL, signal.default_int_handler)
+    ]
+    before = {number: signal.signal(number, note) for number in ours}
+    try:
+        workers.call("shield", True)
+        yield asked
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        with suppress(Exception):  # the engine may be dead, and that is reported already
+            workers.call("shield", False)

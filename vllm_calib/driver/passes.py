@@ -1,0 +1,70 @@
+"""With a live engine: one pass for everything, then one for each further window of covariance."""
+
+import shutil
+import sys
+from collections.abc import Iterable
+
+from tqdm import tqdm
+
+from vllm_calib.data.prompts import Prompt
+from vllm_calib.defaults import GIB
+from vllm_calib.driver.checkpoints import COVARIANCE
+from vllm_calib.driver.loop import Loop
+from vllm_calib.errors import CalibError
+from vllm_calib.store.layout import Layout
+
+
+def run_passes(loop: Loop, show_progress: bool) -> None:
+    checkpoints, progress, spool = loop.checkpoints, loop.progress, loop.spool
+    workers, passes = checkpoints.workers, 1
+    if workers:
+        workers.audit(progress.tokens, "after start-up")
+        passes = progress.pass_number - 1 + workers.describe()["passes"]
+    checkpoints.facts["settings"]["passes"] = passes
+    if passes > 1 and show_progress:
+        print(f"The covariance does not fit at once: making {passes} passes", file=sys.stderr)
+
+    while True:
+        if workers:
+            progress.window = workers.describe()["sites"].get(COVARIANCE, [])
+        prompts: Iterable[Prompt] = spool
+        # Until they end, requests count at their longest.
+        total = spool.most_tokens - _unused_tokens(loop)
+        if progress.pass_number > 1 and checkpoints.run:
+            total = checkpoints.run.tokens
+            prompts = checkpoints.traces.replayed(spool) if checkpoints.traces else spool
+        with tqdm(
+            total=total,
+            initial=progress.tokens,
+            desc="Calibrating" if passes == 1 else f"Pass {progress.pass_number} of {passes}",
+            unit="tok",
+            smoothing=0,
+            disable=not show_progress,
+        ) as bar:
+            loop.run(prompts, bar)
+        checkpoints.commit(lambda: None, is_last=progress.pass_number == passes)
+        if progress.pass_number == passes or not workers:
+            return
+        if loop.stop.is_set():
+            raise KeyboardInterrupt
+        workers.call("next_window")
+        progress.done_sites += progress.window
+        progress.pass_number += 1
+        progress.sent = progress.ended_tokens = 0
+
+
+def require_disk(layout: Layout, needed: int) -> None:
+    if (free := shutil.disk_usage(layout.folder).free) < needed:
+        raise CalibError(
+            f"the statistics need {needed / GIB:.1f} GiB, "
+            f"and {layout.folder} has {free / GIB:.1f} GiB free"
+        )
+
+
+def _unused_tokens(loop: Loop) -> int:
+    """Of the requests that ended before a resume."""
+    progress = loop.progress
+    if progress.pass_number > 1 or not progress.ended:
+        return 0
+    sent = zip(range(progress.sent), loop.spool, strict=False)
+    return sum(p.most_tokens for i, p in sent if i not in progress.open) - progress.ended_tokens

@@ -1,0 +1,185 @@
+"""A whole run. Whatever can be checked is checked before the weights load."""
+
+import sys
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass
+from itertools import islice
+from typing import Any
+
+from tqdm import tqdm
+
+from vllm_calib.data.files import Data
+from vllm_calib.data.prompts import Encoder
+from vllm_calib.data.spool import Spool
+from vllm_calib.defaults import REPLAY_KEY
+from vllm_calib.driver import engine, identity, record
+from vllm_calib.driver.checkpoints import COVARIANCE, Cadence, Checkpoints
+from vllm_calib.driver.engine_flags import parse_engine_flags
+from vllm_calib.driver.feed import Feed
+from vllm_calib.driver.interrupts import deferred_interrupts
+from vllm_calib.driver.job import Job, require_at_least
+from vllm_calib.driver.loop import Loop
+from vllm_calib.driver.model_files import require_model
+from vllm_calib.driver.passes import require_disk, run_passes
+from vllm_calib.driver.trace_rows import think_tags
+from vllm_calib.driver.traces import Traces
+from vllm_calib.driver.worker_calls import Workers
+from vllm_calib.errors import CalibError
+from vllm_calib.export.gguf_names import require_known
+from vllm_calib.settings import Settings
+from vllm_calib.spelling import check_spelling
+from vllm_calib.store import unfinished
+from vllm_calib.store.atomic import refuse_existing
+from vllm_calib.store.progress import Progress
+from vllm_calib.store.run import Run, open_run
+
+
+@dataclass(frozen=True)
+class Prepared:
+    settings: Settings
+    config: Any
+    engine_args: dict[str, Any]
+    tokenizer: Any
+    spool: Spool
+    data: dict[str, Any]
+    identity: dict[str, Any]
+
+
+def run_job(job: Job) -> Run:
+    layout = job.layout
+    check_spelling()
+    _refuse_finished(job, None)
+    data = Data(job.source)
+    require_model(job.model, job.engine_args)
+    with layout.locked():
+        prepared = _prepare(job, data)
+        unfinished.remove_scratch(layout)
+        if layout.stats.exists():
+            identity.require_same(prepared.identity, open_run(layout.stats))
+        else:
+            earlier, progress = _starting_point(job, prepared)
+            if progress is not None:
+                _capture(job, prepared, earlier, progress)
+            unfinished.make_final(layout)
+        run = open_run(layout.stats)
+        record.export_all(run, layout)
+        return run
+
+
+def _refuse_finished(job: Job, settings: Settings | None) -> None:
+    layout = job.layout
+    if job.resume and (layout.stats.exists() or layout.checkpoint.exists()):
+        return
+    layout.refuse_existing(settings)
+    if job.generation.max_new_tokens:
+        refuse_existing(layout.traces)
+    if job.generation.logits_top_k and not layout.traces_draft.exists():
+        refuse_existing(layout.logits)
+
+
+def _prepare(job: Job, data: Data) -> Prepared:
+    with job.settings(has_experts=True).exported():  # vLLM picks its platform by the variables
+        engine_args = job.engine_args | parse_engine_flags(job.engine_flags)
+        config = engine.read_model_config(job.model, engine_args)
+    if job.longest_context and "max_model_len" not in engine_args:
+        config.max_model_len = min(config.max_model_len, job.longest_context)
+    settings, generation = job.settings(config.is_moe), job.generation
+    _refuse_finished(job, settings)
+    _check(job, settings, config)
+
+    tokenizer = None if data.ids_only else engine.load_tokenizer(config)
+    sizes = config.get_vocab_size(), config.max_model_len, job.text_window
+    prompts = Encoder(tokenizer, *sizes, generation.max_new_tokens).prompts(data.rows)
+    with tqdm(
+        islice(prompts, job.source.most),
+        "Tokenizing",
+        unit=" prompts",
+        delay=3,
+        disable=not job.progress,
+    ) as counted:
+        spool = Spool(counted, job.layout.folder)
+    found = identity.identify(job, settings, config, engine_args, spool)
+
+    if COVARIANCE in settings.capture:
+        extra = engine_args.get("additional_config") or {}
+        engine_args["additional_config"] = extra | {REPLAY_KEY: True}
+    if generation.logits_top_k:
+        engine_args.setdefault("max_logprobs", generation.logits_top_k)
+    if generation.reasoning_budget is not None and (tags := think_tags(tokenizer)):
+        engine_args["reasoning_config"] = engine.reasoning_config(*tags)
+    elif generation.reasoning_budget is not None and job.progress:
+        print("The model has no think tags, so --reasoning-budget does nothing.", file=sys.stderr)
+    facts = {
+        "name": data.name,
+        "sha256": data.sha256,
+        "prompts": spool.count,
+        "prompt_tokens": spool.tokens,
+        "truncated_rows": spool.truncated,
+        "skipped_rows": data.skipped,
+    }
+    return Prepared(settings, config, engine_args, tokenizer, spool, facts, found)
+
+
+def _check(job: Job, settings: Settings, config: Any) -> None:
+    if "imatrix" in settings.capture:
+        require_known(config.architecture)
+    require_at_least(3, config.max_model_len, "--max-model-len")  # BOS, a token, and an answer
+    last = settings.last_layer(config.get_total_num_hidden_layers())
+    if last is not None and job.generation.max_new_tokens:
+        raise CalibError(
+            f"a model cut after layer {last} cannot generate text: "
+            "leave out --max-new-tokens, or --max-layer"
+        )
+
+
+def _starting_point(job: Job, prepared: Prepared) -> tuple[Run | None, Progress | None]:
+    """The checkpoint to go on from, if any. Without progress, it needs no more work."""
+    if not (job.resume and job.layout.checkpoint.exists()):
+        unfinished.set_aside(job.layout)
+        return None, Progress()
+    earlier, progress = unfinished.last_good_checkpoint(job.layout)
+    identity.require_same(prepared.identity, earlier)
+    if progress is not None and job.progress:
+        place = f"{progress.ended:,} of {prepared.spool.count:,} prompts"
+        print(f"Resuming after {place}, in pass {progress.pass_number}", file=sys.stderr)
+    return earlier, progress
+
+
+def _capture(job: Job, prepared: Prepared, earlier: Run | None, progress: Progress) -> None:
+    settings, spool, generation = prepared.settings, prepared.spool, job.generation
+    if job.progress:
+        print(f"Loading {job.model} for {spool.count:,} prompts", file=sys.stderr)
+    with ExitStack() as stack:
+        stack.enter_context(settings.exported())
+        llm = stack.enter_context(
+            engine.started(job.model, prepared.config, spool.longest, prepared.engine_args)
+        )
+        facts = record.describe(llm.llm_engine.vllm_config)
+        facts["model"]["name"] = job.model
+        facts["settings"].update(asdict(generation), text_window=job.text_window)
+        facts["data"] = prepared.data
+        facts["identity"] = identity.of_model(facts["model"]) | prepared.identity
+        if earlier:
+            identity.require_same(facts["identity"], earlier)
+
+        workers, size, traces = Workers.of(llm), 0, None
+        workers.call("drive", str(job.layout.folder.absolute()))
+        if settings.capture:
+            size = workers.describe()["bytes"]
+            require_disk(job.layout, 0 if earlier else size)
+        if generation.max_new_tokens:
+            kinds = generation.logits_top_k, COVARIANCE in settings.capture
+            traces = Traces(job.layout, progress, prepared.tokenizer, *kinds)
+            stack.enter_context(closing(traces))
+        cadence = Cadence(job.chunks_between_checkpoints(settings.capture), size)
+        checkpoints = Checkpoints(
+            job.layout, workers if settings.capture else None, facts, progress, traces, cadence
+        )
+        if earlier:
+            checkpoints.restore(earlier)
+
+        # The engine adds the stop tokens of the model's generation_config.json by itself.
+        eos = getattr(prepared.tokenizer, "eos_token_id", None)
+        feed = Feed(llm, generation, [] if eos is None else [eos])
+        stop = stack.enter_context(deferred_interrupts(workers))
+        run_passes(Loop(feed, checkpoints, spool, job.chunk_size, stop), job.progress)

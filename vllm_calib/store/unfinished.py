@@ -1,0 +1,108 @@
+"""The files of a run that has not ended: check them, set them aside, or make them final."""
+
+import json
+import shutil
+import sys
+from itertools import count
+from pathlib import Path
+
+import msgspec
+
+from vllm_calib.errors import CalibError
+from vllm_calib.store.atomic import sync_one, writing
+from vllm_calib.store.layout import Layout
+from vllm_calib.store.lines import committed_lines
+from vllm_calib.store.progress import Progress
+from vllm_calib.store.run import MANIFEST, PREVIOUS, Run, files_of, open_manifest, read_pieces
+from vllm_calib.store.writer import remove_unlisted
+
+
+def last_good_checkpoint(layout: Layout) -> tuple[Run, Progress | None]:
+    """It changes nothing. There is no progress if only the renames at the end are missing."""
+    faults: list[Exception] = []
+    for name in MANIFEST, PREVIOUS:
+        if faults and not (layout.checkpoint / name).exists():
+            break
+        try:
+            run = open_manifest(layout.checkpoint / name)
+            progress = _checked(run, layout)
+        except (CalibError, OSError) as error:
+            faults.append(error)
+            continue
+        if faults:
+            print(f"{faults[0]}. Going back to the checkpoint before it.", file=sys.stderr)
+        return run, progress
+    raise CalibError(f"cannot resume: {faults[0]}. Leave out --resume to start over")
+
+
+def _checked(run: Run, layout: Layout) -> Progress | None:
+    for entry in files_of(run.manifest):
+        for _ in read_pieces(run.path, entry):
+            pass
+    if "progress" not in run.manifest:
+        return None
+    content = b"".join(read_pieces(run.path, run.manifest["progress"]))
+    progress = msgspec.msgpack.decode(content, type=Progress)
+    for _ in committed_lines(layout.answers, progress.answers):
+        pass
+    kept_logits(layout, progress, run.manifest["settings"]["logits_top_k"])
+    return progress
+
+
+def kept_logits(layout: Layout, progress: Progress, top_k: int) -> set[str]:
+    """The names of the committed logit files, which must all be there."""
+    names = set()
+    for lines in (
+        (row for _, row in committed_lines(layout.traces_draft, progress.traces)),
+        (json.loads(line) for line, _ in progress.waiting.values()),
+    ):
+        for row in lines:
+            if top_k and row["_complete"] and row["n_gen_tokens"]:
+                if not (file := layout.logits_of(row["_attempt_idx"])).is_file():
+                    raise CalibError(f"{file} is missing")
+                names.add(file.name)
+    return names
+
+
+def remove_scratch(layout: Layout) -> None:
+    """What a kill in the middle of a write left behind."""
+    for target in layout.checkpoint, layout.imatrix_gguf, layout.imatrix_dat, layout.sidecars:
+        for path in target.parent.glob(".*.tmp"):
+            if path.name.startswith(f".{target.name}.") and path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def set_aside(layout: Layout) -> None:
+    """Make room to start over, and lose nothing."""
+    found = [layout.checkpoint, layout.traces_draft, layout.answers]
+    found = [path for path in found if path.exists()]
+    if not found:
+        return
+    found += [layout.logits] if layout.logits.exists() else []
+    names = (layout.folder / f"{layout.stem}.unfinished.{number}" for number in count(1))
+    folder = next(path for path in names if not path.exists())
+    with writing(folder):
+        folder.mkdir()
+        for path in found[:1] + found[:0:-1]:  # the checkpoint first, and the trace file last
+            path.rename(folder / path.name)
+    print(
+        f"Starting over. An unfinished run was moved to {folder}: "
+        "move its files back to continue it with --resume.",
+        file=sys.stderr,
+    )
+
+
+def make_final(layout: Layout) -> None:
+    """After the last commit. It is safe to repeat after a kill."""
+    with writing(layout.stats):
+        (layout.checkpoint / PREVIOUS).unlink(missing_ok=True)
+        remove_unlisted(layout.checkpoint)
+        layout.answers.unlink(missing_ok=True)
+        if layout.traces_draft.exists():
+            _rename(layout.traces_draft, layout.traces)
+        _rename(layout.checkpoint, layout.stats)
+
+
+def _rename(source: Path, target: Path) -> None:
+    source.rename(target)
+    sync_one(target.parent)
