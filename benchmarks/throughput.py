@@ -37,13 +37,18 @@ CASES = {
 }
 
 
-def run_yardstick(case: Case, repeats: int, engine: dict[str, Any]) -> dict[str, Any]:
+def clean_environment(stock: bool) -> dict[str, str]:
+    """With no switch set, and with stock vLLM first on the path if that is wanted."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("VLLM_CALIB_")}
-    environment |= case.variables
-    stock, paths = case.baseline is None, [str(HERE), os.environ.get("PYTHONPATH")]
+    paths = [str(HERE), os.environ.get("PYTHONPATH")]
     if stock:
         paths.insert(0, str(upstream.unpacked()))
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return environment | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def run_yardstick(case: Case, repeats: int, engine: dict[str, Any]) -> dict[str, Any]:
+    stock = case.baseline is None
+    environment = clean_environment(stock) | case.variables
     with tempfile.TemporaryDirectory() as folder:
         environment["VLLM_CACHE_ROOT"] = folder  # compiling takes memory, so all start cold
         file = Path(folder, "result.json")

@@ -1,7 +1,6 @@
 """vLLM's real workers, with a record of their steps. The CPU ones also pad as a GPU does."""
 
 from contextlib import nullcontext
-from unittest.mock import Mock
 
 import torch
 from vllm.forward_context import get_forward_context
@@ -63,14 +62,21 @@ class NanPaddingCpuWorker(CpuWorker):
         runner.model.model.embed_tokens.register_forward_hook(poison)
 
 
+class Idle:
+    def __init__(self, *_, **__):
+        pass
+
+    record = synchronize = wait_stream = __init__
+
+
 class AsyncCpuWorker(CpuWorker):
     """Async scheduling needs CUDA's streams and events only to wait, which a CPU need not."""
 
     def init_device(self):
-        torch.Event = torch.cuda.Stream = torch.cuda.current_stream = lambda *_, **__: Mock()
+        torch.Event = torch.cuda.Stream = torch.cuda.current_stream = Idle
         torch.cuda.stream = lambda _: nullcontext()
         super().init_device()
-        self.model_runner.async_output_copy_stream = Mock()
+        self.model_runner.async_output_copy_stream = Idle()
 
 
 class GpuWorker(Recording, Worker):

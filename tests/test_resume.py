@@ -13,19 +13,12 @@ import safetensors.numpy
 from forked import command, kill, on_write
 from processes import TESTS, write_jsonl
 from signal_checks import assert_signals
-from trace_checks import assert_same_run, read_rows, trace_of, write_prompts
+from trace_checks import FLAGS, assert_same_run, read_rows, trace_of, write_prompts
 from vllm_calib import open_run
 from vllm_calib.store.layout import Layout
 from vllm_calib.store.unfinished import last_good_checkpoint
 
 pytestmark = pytest.mark.cpu
-
-FLAGS = shlex.split(
-    "--capture all --input-cov-gib 0.005 --output-reservoir-cap 8 --block-outputs-subset-size 9 "
-    "--max-new-tokens 20 --temperature 0.8 --top-p 0.9 --seed 5 --reasoning-budget 6 "
-    "--logits-top-k 4 --chunk-size 3 --max-num-seqs 4 --max-num-batched-tokens 24 "
-    "--max-model-len 96 --num-gpu-blocks-override 9"  # requests preempt each other
-)
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +72,7 @@ def test_a_kill_inside_each_kind_of_write(words, unbroken, tmp_path):
         ("open", "covariance.pt", 1),
         ("os.rename", "calib.imatrix.dat", 1),
     ]:
+        (tmp_path / "calib.imatrix.dat").unlink(missing_ok=True)  # it races the sidecars
         result = command(*words(tmp_path, "--resume"), before=on_write(*point, kill))
         assert result.status == -signal.SIGKILL, point
         if (layout := Layout(tmp_path)).checkpoint.exists():

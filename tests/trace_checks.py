@@ -2,6 +2,7 @@
 
 import json
 import random
+import shlex
 
 import numpy as np
 
@@ -10,6 +11,13 @@ from processes import write_jsonl
 from signal_checks import TOLERANCE, row_errors
 from tiny_models import VOCABULARY
 from vllm_calib import open_run
+
+FLAGS = shlex.split(
+    "--capture all --input-cov-gib 0.005 --output-reservoir-cap 8 --block-outputs-subset-size 9 "
+    "--max-new-tokens 20 --temperature 0.8 --top-p 0.9 --seed 5 --reasoning-budget 6 "
+    "--logits-top-k 4 --chunk-size 3 --max-num-seqs 4 --max-num-batched-tokens 24 "
+    "--max-model-len 96 --num-gpu-blocks-override 9"  # requests preempt each other
+)
 
 
 def write_prompts(path, count):

@@ -1,6 +1,7 @@
 """Start and stop vLLM."""
 
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from typing import Any
 
@@ -52,9 +53,12 @@ def reasoning_config(opens: list[int], closes: list[int]) -> Any:
 
 @contextmanager
 def started(
-    model: str, model_config: Any, longest: int, engine_args: dict[str, Any]
+    model: str, model_config: Any, longest: int, engine_args: dict[str, Any], background: Executor
 ) -> Iterator[Any]:
-    """An engine for requests of up to `longest` tokens. It takes and gives token ids only."""
+    """An engine for requests of up to `longest` tokens. It takes and gives token ids only.
+
+    It shuts down in the background, which takes seconds.
+    """
     from vllm import LLM
 
     # A model's full context can need more KV cache than there is. Rounding up keeps the compile
@@ -69,7 +73,7 @@ def started(
     try:
         yield llm
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        background.submit(llm.llm_engine.engine_core.shutdown)
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """From a live engine to a run's files."""
 
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from vllm_calib.driver.model_files import fingerprint
@@ -63,21 +65,37 @@ def add_statistics(workers: Workers, draft: Draft) -> None:
 
 
 def export_all(run: Run, layout: Layout) -> None:
-    """Write the outside formats that are not there yet."""
-    captured = run.manifest["statistics"]
-    try:
-        if has_sidecar(captured) and not layout.sidecars.exists():
-            from vllm_calib.export.sidecars import export_sidecars
+    for export in exports(run, layout):
+        export()
 
-            make_folder(layout.sidecars.parent)
-            export_sidecars(run, layout.sidecars)
-        if has_sidecar(captured) and layout.shared:
-            _link_flat(layout)
-        missing = [path for path in (layout.imatrix_gguf, layout.imatrix_dat) if not path.exists()]
-        if "imatrix" in captured and missing:
-            export_imatrix(run, missing)
-    except CalibError as error:
-        raise CalibError(f"{error}. The statistics are safe in {run.path}") from error
+
+def exports(run: Run, layout: Layout) -> list[Callable[[], None]]:
+    """A function for each outside format that is not there yet. They may run side by side."""
+
+    def safely(write: Callable[..., None], target: Any) -> None:
+        try:
+            write(run, target)
+        except CalibError as error:
+            raise CalibError(f"{error}. The statistics are safe in {run.path}") from error
+
+    captured = run.manifest["statistics"]
+    found: list[Callable[[], None]] = []
+    if has_sidecar(captured):
+        found.append(partial(safely, _write_sidecars, layout))
+    missing = [path for path in (layout.imatrix_gguf, layout.imatrix_dat) if not path.exists()]
+    if "imatrix" in captured and missing:
+        found.append(partial(safely, export_imatrix, missing))
+    return found
+
+
+def _write_sidecars(run: Run, layout: Layout) -> None:
+    from vllm_calib.export.sidecars import export_sidecars
+
+    if not layout.sidecars.exists():
+        make_folder(layout.sidecars.parent)
+        export_sidecars(run, layout.sidecars)
+    if layout.shared:
+        _link_flat(layout)
 
 
 def _link_flat(layout: Layout) -> None:

@@ -1,6 +1,7 @@
 """A whole run. Whatever can be checked is checked before the weights load."""
 
 import sys
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from itertools import islice
@@ -51,7 +52,7 @@ def run_job(job: Job) -> Run:
     _refuse_finished(job, None)
     data = Data(job.source)
     require_model(job.model, job.engine_args)
-    with layout.locked():
+    with layout.locked(), ThreadPoolExecutor(2, "calib-ending") as background:
         prepared = _prepare(job, data)
         unfinished.remove_scratch(layout)
         if layout.stats.exists():
@@ -59,10 +60,13 @@ def run_job(job: Job) -> Run:
         else:
             earlier, progress = _starting_point(job, prepared)
             if progress is not None:
-                _capture(job, prepared, earlier, progress)
+                _capture(job, prepared, earlier, progress, background)
             unfinished.make_final(layout)
         run = open_run(layout.stats)
-        record.export_all(run, layout)
+        exports = record.exports(run, layout)
+        others = [background.submit(export) for export in exports[1:]]
+        for finish in exports[:1] + [other.result for other in others]:
+            finish()
         return run
 
 
@@ -145,14 +149,18 @@ def _starting_point(job: Job, prepared: Prepared) -> tuple[Run | None, Progress 
     return earlier, progress
 
 
-def _capture(job: Job, prepared: Prepared, earlier: Run | None, progress: Progress) -> None:
+def _capture(
+    job: Job, prepared: Prepared, earlier: Run | None, progress: Progress, background: Executor
+) -> None:
     settings, spool, generation = prepared.settings, prepared.spool, job.generation
     if job.progress:
         print(f"Loading {job.model} for {spool.count:,} prompts", file=sys.stderr)
     with ExitStack() as stack:
         stack.enter_context(settings.exported())
         llm = stack.enter_context(
-            engine.started(job.model, prepared.config, spool.longest, prepared.engine_args)
+            engine.started(
+                job.model, prepared.config, spool.longest, prepared.engine_args, background
+            )
         )
         facts = record.describe(llm.llm_engine.vllm_config)
         facts["model"]["name"] = job.model
