@@ -58,7 +58,9 @@ def assert_same_run(found, expected):
             p.relative_to(folder) for p in folder.rglob("*") if "stats" not in p.parent.name
         )
 
-    assert files(found) == files(expected)
+    for rows in zip(*(read_rows(out / "calib.jsonl") for out in (found, expected)), strict=True):
+        assert rows[0] == rows[1], rows
+    assert files(found) == files(expected), set(files(found)) ^ set(files(expected))
     assert (found / "calib.jsonl").read_bytes() == (expected / "calib.jsonl").read_bytes()
     for file in expected.glob("calib_logits/*"):
         ours, theirs = np.load(found / "calib_logits" / file.name), np.load(file)

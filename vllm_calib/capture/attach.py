@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vllm_calib.capture import callbacks, early_exit, exits, process
+from vllm_calib.capture import callbacks, early_exit, exits, process, thinking
 from vllm_calib.settings import Settings
 
 
@@ -24,5 +24,7 @@ def worker_call(runner: Any, method: str, *arguments: Any) -> Any:
     if method == "shield":
         exits.shield(*arguments)
         return None
+    if method == "drive":
+        thinking.enabled = True
     session = getattr(runner, "calib", None)
     return None if session is None else session.call(method, *arguments)
