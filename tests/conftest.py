@@ -78,3 +78,17 @@ def engine_log(tmp_path_factory):
 @pytest.fixture
 def capture_on(monkeypatch):
     monkeypatch.setenv("VLLM_CALIB_CAPTURE_IMATRIX", "1")
+
+
+@pytest.fixture
+def async_on_cpu(monkeypatch):
+    """For probe_workers.AsyncCpuWorker."""
+    from vllm_calib.cpu.platform import TorchCpuPlatform
+
+    configure = TorchCpuPlatform.check_and_update_config
+
+    def keep_async(config):
+        configure(config)
+        config.scheduler_config.async_scheduling = True
+
+    monkeypatch.setattr(TorchCpuPlatform, "check_and_update_config", staticmethod(keep_async))

@@ -44,16 +44,7 @@ def test_sums_equal_the_oracle_under_every_hazard(name, tiny, tmp_path, capture_
     assert capture_traffic(tiny(name), tmp_path, "NanPaddingCpuWorker") == HAZARDS
 
 
-def test_async_scheduling_does_not_count_a_stop_token(tiny, tmp_path, variables, monkeypatch):
-    from vllm_calib.cpu.platform import TorchCpuPlatform
-
-    configure = TorchCpuPlatform.check_and_update_config
-
-    def keep_async(config):
-        configure(config)
-        config.scheduler_config.async_scheduling = True
-
-    monkeypatch.setattr(TorchCpuPlatform, "check_and_update_config", staticmethod(keep_async))
+def test_async_scheduling_does_not_count_a_stop_token(tiny, tmp_path, variables, async_on_cpu):
     variables(switches())
     met = capture_traffic(tiny("qwen3_moe"), tmp_path, "AsyncCpuWorker", signals=True)
     assert met == HAZARDS | {"forwarded stop token"}

@@ -126,6 +126,9 @@ def test_what_has_changed_is_refused_by_name(words, copy, chat_model, tmp_path):
     weights = safetensors.numpy.load_file(other / "model.safetensors")
     safetensors.numpy.save_file({k: -w for k, w in weights.items()}, other / "model.safetensors")
     assert "the model's weights changed" in refusal(model=other)
+    (copy / "calib.imatrix.gguf").touch()
+    assert "calib.imatrix.gguf already exists" in refusal()
+    (copy / "calib.imatrix.gguf").unlink()
     with Layout(copy).locked():
         assert "another run is writing" in refusal()
     assert before == {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
@@ -159,21 +162,18 @@ def test_a_nan_leaves_a_finite_checkpoint_that_can_be_exported(tiny, tmp_path):
     assert command("export", "imatrix", layout.checkpoint, "--out", tmp_path / "a.gguf").status == 0
 
 
-def test_async_scheduling_resumes_exactly(words, unbroken, tmp_path, monkeypatch):
-    from vllm_calib.cpu.platform import TorchCpuPlatform
-
-    configure = TorchCpuPlatform.check_and_update_config
-
-    def keep_async(config):
-        configure(config)
-        config.scheduler_config.async_scheduling = True
-
-    monkeypatch.setattr(TorchCpuPlatform, "check_and_update_config", staticmethod(keep_async))
+def test_async_scheduling_resumes_exactly(words, unbroken, tmp_path, async_on_cpu):
     given = words(tmp_path, "--resume", "--worker-cls", "probe_workers.AsyncCpuWorker")
     term = on_write("os.rename", "manifest.json", 2, lambda: os.killpg(0, signal.SIGTERM))
     assert command(*given, before=term).status == 130
     assert command(*given).status == 0
     assert_same_run(tmp_path, unbroken)
+
+
+def test_an_engine_in_the_driver_s_process(words, unbroken, copy, variables):
+    variables({"VLLM_ENABLE_V1_MULTIPROCESSING": 0})
+    assert command(*words(copy, "--resume")).status == 0
+    assert_same_run(copy, unbroken)
 
 
 def test_a_checkpoint_of_version_1_resumes(tmp_path):

@@ -72,9 +72,13 @@ def run_job(job: Job) -> Run:
 
 def _refuse_finished(job: Job, settings: Settings | None) -> None:
     layout = job.layout
-    if job.resume and (layout.stats.exists() or layout.checkpoint.exists()):
+    if job.resume and layout.stats.exists():
         return
-    layout.refuse_existing(settings)
+    layout.refuse_existing(
+        settings
+    )  # such as an export of a checkpoint, which would pass for final
+    if job.resume and layout.checkpoint.exists():
+        return
     if job.generation.max_new_tokens:
         refuse_existing(layout.traces)
     if job.generation.logits_top_k and not layout.traces_draft.exists():

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from vllm_calib.errors import CalibError
-from vllm_calib.store.atomic import sync_one, writing
+from vllm_calib.store.atomic import refuse_existing, sync_one, writing
 from vllm_calib.store.layout import Layout
 from vllm_calib.store.lines import committed_lines
 from vllm_calib.store.progress import Progress
@@ -104,5 +104,6 @@ def make_final(layout: Layout) -> None:
 
 
 def _rename(source: Path, target: Path) -> None:
+    refuse_existing(target)
     source.rename(target)
     sync_one(target.parent)
