@@ -123,7 +123,7 @@ def test_a_nan_names_its_layer_and_chunk(tiny, tmp_path):
     data = write_jsonl(tmp_path / "ids.jsonl", rows)
     with pytest.raises(CalibError, match=r"chunk 2: .*layers\.0\.self_attn\.qkv_proj holds NaN"):
         calibrate(tmp_path / "model", data, tmp_path / "run", chunk_size=1)
-    assert not list((tmp_path / "run").glob("calib*"))
+    assert [path.name for path in (tmp_path / "run").glob("calib*")] == ["calib.imatrix.ckpt"]
 
 
 def test_with_capture_off_there_is_nothing_to_save(tiny, tmp_path):
