@@ -3,6 +3,9 @@
 CHUNK_SIZE = 200
 """Prompts between two checks of the counts."""
 
+WORK_FACTOR = 20
+"""The engine stops during a commit, so the next waits at least this many times as long."""
+
 TEXT_WINDOW = 512
 """Tokens in each piece of a plain text file, as in llama-imatrix."""
 

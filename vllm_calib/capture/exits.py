@@ -31,12 +31,17 @@ def seconds_to_commit() -> int:
     return COMMIT_SECONDS if is_recording() else 0
 
 
+def unclaimed_signals() -> list[int]:
+    """Those for which the program has set no handler of its own."""
+    defaults = signal.SIG_DFL, signal.default_int_handler
+    return [number for number in SIGNALS if signal.getsignal(number) in defaults]
+
+
 def unwind_on_signals() -> None:
     """Make SIGTERM run the exit handlers, as Ctrl-C does. A program's own handlers stay."""
     if threading.current_thread() is threading.main_thread():
-        for number in SIGNALS:
-            if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
-                signal.signal(number, _unwind)
+        for number in unclaimed_signals():
+            signal.signal(number, _unwind)
 
 
 def begin_step() -> None:

@@ -5,6 +5,7 @@ import threading
 import safetensors.torch
 from torch import Tensor
 
+from vllm_calib.sites import by_site
 from vllm_calib.store.run import PIECE_BYTES
 
 
@@ -31,8 +32,4 @@ class Transfer(threading.local):
 
     def received(self) -> dict[str, dict[str, Tensor]]:
         content, self.incoming = b"".join(self.incoming), []
-        sites: dict[str, dict[str, Tensor]] = {}
-        for key, tensor in safetensors.torch.load(content).items():
-            site, _, field = key.rpartition(".")
-            sites.setdefault(site, {})[field] = tensor
-        return sites
+        return by_site(safetensors.torch.load(content))

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from vllm_calib.defaults import WORK_FACTOR
 from vllm_calib.driver import record
 from vllm_calib.driver.traces import Traces
 from vllm_calib.driver.worker_calls import Workers
@@ -17,9 +18,7 @@ from vllm_calib.store.writer import Draft, write_record
 
 COVARIANCE = "input-covariance"
 SMALL_BYTES = 1 << 26
-"""State up to this size commits after every chunk."""
-WORK_FACTOR = 20
-"""Larger state waits until the work since its last commit took this many times as long."""
+"""State up to this size commits after every chunk. Larger state waits by WORK_FACTOR."""
 GUESSED_BYTES_PER_SECOND = 1e8
 
 
@@ -100,4 +99,4 @@ class Checkpoints:
             draft.statistics[COVARIANCE]["parts"] = {s: parts[s] for s in self.progress.done_sites}
             draft.facts = {key: old[key] for key in (*self.facts, *record.CAPTURED_FACTS)}
             draft.facts["settings"]["passes"] = self.facts["settings"]["passes"]
-            record.add_statistics(self.workers, draft)
+            record.add_statistics(self.workers, draft, self.workers.describe()["sites"])

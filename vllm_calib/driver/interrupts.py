@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from vllm_calib.capture.exits import SIGNALS
+from vllm_calib.capture.exits import unclaimed_signals
 from vllm_calib.driver.worker_calls import Workers
 
 
@@ -20,18 +20,14 @@ def deferred_interrupts(workers: Workers) -> Iterator[threading.Event]:
         if asked.is_set():
             raise KeyboardInterrupt
         asked.set()
-        with suppress(
-            OSError, RuntimeError
-        ):  # the terminal may be gone, or in the middle of a write
+        # The terminal may be gone, or in the middle of a write.
+        with suppress(OSError, RuntimeError):
             print("\nStopping after a checkpoint. Interrupt again to stop now.", file=sys.stderr)
 
     if threading.current_thread() is not threading.main_thread():
         yield asked
         return
-    ours = [
-        n for n in SIGNALS if signal.getsignal(n) in (signal.SIG_DFL, signal.default_int_handler)
-    ]
-    before = {number: signal.signal(number, note) for number in ours}
+    before = {number: signal.signal(number, note) for number in unclaimed_signals()}
     try:
         workers.call("shield", True)
         yield asked

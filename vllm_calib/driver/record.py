@@ -52,11 +52,11 @@ def add_all(workers: Workers, draft: Draft, facts: dict[str, Any]) -> None:
         "domains": [{"name": name, "tokens": tokens} for name, tokens in found["domains"]],
         "bos_token_id": found["bos_token_id"],
     }
-    add_statistics(workers, draft)
+    add_statistics(workers, draft, found["sites"])
 
 
-def add_statistics(workers: Workers, draft: Draft) -> None:
-    for name, sites in workers.describe()["sites"].items():
+def add_statistics(workers: Workers, draft: Draft, sites_of: dict[str, list[str]]) -> None:
+    for name, sites in sites_of.items():
         if STATISTICS[name].large:
             for site in sites:
                 draft.add_part(name, site, workers.file(name, [site]))

@@ -12,6 +12,7 @@ import torch
 from vllm.logger import init_logger
 
 from vllm_calib.capture import exits
+from vllm_calib.defaults import WORK_FACTOR
 from vllm_calib.driver import record
 from vllm_calib.driver.worker_calls import Workers
 from vllm_calib.errors import CalibError
@@ -20,9 +21,6 @@ from vllm_calib.store.run import Run
 from vllm_calib.store.writer import write_record
 
 logger = init_logger("vllm.calib")
-
-PAUSE_FACTOR = 20
-"""Serving stops during a commit, so the next waits at least this many times as long."""
 
 
 class Recorder:
@@ -64,7 +62,7 @@ class Recorder:
                 # Until a request has run, vLLM may be capturing graphs, and must have the GPU.
                 if self.session.requests.count and not self.closed.is_set():
                     self._commit()
-                pause = max(interval, PAUSE_FACTOR * (time.monotonic() - started))
+                pause = max(interval, WORK_FACTOR * (time.monotonic() - started))
 
     def _commit(self) -> None:
         """A fault is logged, and the last commit stays: it must not take a server down."""

@@ -74,9 +74,8 @@ def _refuse_finished(job: Job, settings: Settings | None) -> None:
     layout = job.layout
     if job.resume and layout.stats.exists():
         return
-    layout.refuse_existing(
-        settings
-    )  # such as an export of a checkpoint, which would pass for final
+    # Even on a resume: an export of a checkpoint would pass for final.
+    layout.refuse_existing(settings)
     if job.resume and layout.checkpoint.exists():
         return
     if job.generation.max_new_tokens:
@@ -178,7 +177,8 @@ def _capture(
         workers.call("drive", str(job.layout.folder.absolute()))
         if settings.capture:
             size = workers.describe()["bytes"]
-            require_disk(job.layout, 0 if earlier else size)
+            if not earlier:
+                require_disk(job.layout, size)
         if generation.max_new_tokens:
             kinds = generation.logits_top_k, COVARIANCE in settings.capture
             traces = Traces(job.layout, progress, prepared.tokenizer, *kinds)

@@ -1,4 +1,4 @@
-"""One row of the trace file. See docs/formats.md."""
+"""One row of the trace file. See docs/traces.md."""
 
 import re
 from typing import Any

@@ -13,6 +13,7 @@ import numpy as np
 import safetensors
 
 from vllm_calib.errors import CalibError, one_line
+from vllm_calib.sites import by_site
 from vllm_calib.store.layout import Layout
 
 FORMAT = "vllm-calib-run"
@@ -137,13 +138,12 @@ def read_pieces(folder: Path, entry: Any) -> Iterator[bytes]:
 
 def _load(folder: Path, entry: Any) -> dict[str, Fields]:
     content = b"".join(read_pieces(folder, entry))
-    sites: dict[str, Fields] = {}
+    arrays: Fields = {}
     # safetensors.numpy.load knows no bfloat16.
     for key, tensor in sorted(safetensors.deserialize(content), key=lambda item: item[0]):
-        site, _, field = key.rpartition(".")
         array = np.frombuffer(tensor["data"], DTYPES[tensor["dtype"]])
-        sites.setdefault(site, {})[field] = array.reshape(tensor["shape"])
-    return sites
+        arrays[key] = array.reshape(tensor["shape"])
+    return by_site(arrays)
 
 
 def _require(value: Any, shape: Any, file: Path, key: str = "") -> None:
