@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 
+import numpy as np
 import torch
 from vllm.forward_context import get_forward_context
 from vllm.v1.worker.gpu_worker import Worker
@@ -119,5 +120,5 @@ class TwinGpuWorker(GpuWorker):
             for name, twin in twins.items():
                 error = float(((totals[name] - twin).abs() / twin.double().clamp(1e-30)).max())
                 key = f"{kernel}.{name}"
-                worst[key] = error if not error <= worst.get(key, 0) else worst.get(key, 0)
+                worst[key] = float(np.maximum(error, worst.get(key, 0)))  # max() drops a NaN
         return worst
