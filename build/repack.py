@@ -32,6 +32,7 @@ REQUIREMENTS = [
     "pyarrow",
     "safetensors",
 ]
+RAY_EXTRA = b'\nProvides-Extra: ray\nRequires-Dist: ray>=2.48; extra == "ray"'
 
 
 def build(folder: Path, editable: bool = False) -> Path:
@@ -75,6 +76,7 @@ def _dist_info(official: zipfile.ZipFile, tag: str) -> dict[str, bytes]:
     headers = _replace_once(headers, f"\nVersion: {upstream.VERSION}\n", f"\nVersion: {VERSION}\n")
     headers += b"\nLicense-File: NOTICE"
     headers += "".join(f"\nRequires-Dist: {name}" for name in REQUIREMENTS).encode()
+    headers += RAY_EXTRA
     scripts = "[console_scripts]\n"
     wheel = f"Wheel-Version: 1.0\nGenerator: vllm-calib\nRoot-Is-Purelib: false\nTag: {tag}\n"
     files = {

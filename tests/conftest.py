@@ -39,7 +39,19 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
+def imports_done():
+    """Or each forked engine, and a new process for each architecture, would import them again."""
+    if not HAS_GPU:
+        from vllm.model_executor.models import registry
+
+        import vllm_calib.capture.session
+        import vllm_calib.cpu.worker  # noqa: F401
+
+        registry._run_in_subprocess = lambda inspect: inspect()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, imports_done):
     """tiny(name) is the folder of a seeded checkpoint, built once."""
     import tiny_models
 
@@ -47,7 +59,7 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def chat_model(tmp_path_factory):
+def chat_model(tmp_path_factory, imports_done):
     """chat_model(thinks) is the folder of a checkpoint with a tokenizer and a chat template."""
     import tiny_models
 

@@ -33,11 +33,13 @@ def labels(real, values):
     return torch.where(real, drawn, 1 << 20)
 
 
-def choices(real, top_k, experts, stray=1 << 20):
-    """Weights and ids. A router given NaN may choose anything."""
+def choices(real, top_k, experts, stray=1 << 20, elsewhere=False):
+    """Weights and ids. A router given NaN may choose anything. Expert 1 may be elsewhere."""
     weights, ids = torch.rand(len(real), experts).topk(top_k)
     weights, ids = weights.to(DEVICE), ids.to(DEVICE, torch.int32)
     weights[0, 0] = 0  # so that dividing by the weight cannot pass
+    if elsewhere:
+        ids[1:][ids[1:] == 1] = -1
     weights[~real], ids[~real] = torch.nan, stray
     return weights, ids
 
@@ -60,7 +62,7 @@ def grouped(weights, ids, block_size):
 def real_pairs(real, ids):
     """(token, choice, expert) for each."""
     tokens = real.nonzero().flatten().tolist()
-    return [(t, choice, e) for t in tokens for choice, e in enumerate(ids[t].tolist())]
+    return [(t, choice, e) for t in tokens for choice, e in enumerate(ids[t].tolist()) if e >= 0]
 
 
 def exact(tensor):

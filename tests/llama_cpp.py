@@ -1,5 +1,6 @@
 """conda-forge's build of llama.cpp: the real consumer of an imatrix, and a second oracle."""
 
+import importlib.util
 import os
 import shutil
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import forked
 from processes import ROOT, run
 
 # The newer build has no converter script.
@@ -26,7 +28,18 @@ def _installed(package, program, *options):
 
 def convert(model, target: Path):
     script = _installed(CONVERTER, "convert_hf_to_gguf.py", "--no-deps")
-    run(sys.executable, script, model, "--outtype", "f32", "--outfile", target)
+
+    def main(words):
+        spec = importlib.util.spec_from_file_location("converter", script)
+        spec.loader.exec_module(converter := importlib.util.module_from_spec(spec))
+        # These want their own tokenizers, and all tiny models have granite's.
+        for kind in converter.HunYuanMoEModel, converter.Glm4MoeModel:
+            kind.set_vocab = converter.TextModel._set_vocab_gpt2
+        sys.argv[1:] = words
+        converter.main()
+
+    found = forked.command(model, "--outtype", "f32", "--outfile", target, main=main)
+    assert found.status == 0, found.output
     return target
 
 

@@ -3,11 +3,13 @@
 It shares no code with the product. Results map a GGUF tensor name to (sums, counts).
 """
 
+import json
 import re
+from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+import transformers
 
 LINEAR = {
     "self_attn.q_proj": "attn_q",
@@ -31,9 +33,13 @@ STACKED = {
 
 
 def load(folder):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64).eval()
+    """A checkpoint that this Transformers cannot read keeps an equal one in `plain`."""
+    folder = Path(folder, "plain") if Path(folder, "plain").exists() else folder
+    # By its class: vLLM registers configurations of its own with the Auto classes.
+    (kind,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
+    model = getattr(transformers, kind).from_pretrained(folder, dtype=torch.float64).double().eval()
     for module in model.modules():
-        if type(module).__name__ == "Glm4MoeTopkRouter":  # its float32 weights fail in float64
+        if type(module).__name__.endswith(("TopkRouter", "MoEGate")):  # their weights are float32
             module.register_forward_hook(lambda _, __, chosen: (chosen[0], chosen[1].double()))
     return model
 

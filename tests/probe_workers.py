@@ -1,10 +1,12 @@
 """vLLM's real workers, with a record of their steps. The CPU ones also pad as a GPU does."""
 
 from contextlib import nullcontext
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_calib.cpu.worker import TorchCpuWorker
@@ -60,7 +62,21 @@ class NanPaddingCpuWorker(CpuWorker):
             if get_forward_context().attn_metadata is not None:
                 embeddings[runner.query_start_loc.np[runner.input_batch.num_reqs] :] = torch.nan
 
-        runner.model.model.embed_tokens.register_forward_hook(poison)
+        for module in runner.model.modules():
+            if type(module) is VocabParallelEmbedding:
+                module.register_forward_hook(poison)
+
+
+class OtherBackendWorker(TorchCpuWorker):
+    """Its experts are not TritonExperts, as those of most quantized models are not."""
+
+    def load_model(self, **keywords):
+        from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+
+        backend, triton = method.select_unquantized_moe_backend(None)
+        other = type("OtherExperts", (triton,), {})
+        method.select_unquantized_moe_backend = lambda moe_config: (backend, other)
+        super().load_model(**keywords)
 
 
 class Idle:
@@ -82,6 +98,17 @@ class AsyncCpuWorker(CpuWorker):
 
 class GpuWorker(Recording, Worker):
     pass
+
+
+class SharedGpuWorker(GpuWorker):
+    """All ranks use the first GPU. NCCL refuses that, so they talk through Gloo."""
+
+    def init_device(self):
+        from vllm.platforms import current_platform
+
+        type(current_platform).dist_backend, self.local_rank = "gloo", 0
+        with patch("torch.accelerator.device_count", lambda: self.parallel_config.world_size):
+            super().init_device()
 
 
 class TwinGpuWorker(GpuWorker):

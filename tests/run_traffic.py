@@ -20,7 +20,7 @@ def main(model, out, arguments):
     found = {"version": vllm.__version__}
     with traffic.engine(model, **arguments) as llm:
         if capturing:
-            (found["at_start"],) = llm.collective_rpc("calib_call", args=("audit",))
+            found["at_start"], *_ = llm.collective_rpc("calib_call", args=("audit",))
         if listening:
             llm.collective_rpc("listen")
         found["results"] = traffic.send(llm)
@@ -31,7 +31,7 @@ def main(model, out, arguments):
 
             save_run(llm, out)
         if worker:
-            (found["steps"],) = llm.collective_rpc("recorded_steps")
+            found["steps"], *_ = llm.collective_rpc("recorded_steps")
         if "Twin" in worker:
             (found["twins"],) = llm.collective_rpc("twin_differences")
     (out / "found.json").write_text(json.dumps(found))

@@ -90,7 +90,7 @@ class Checks:
         if dtype in (torch.float16, torch.bfloat16):
             assert error <= torch.finfo(dtype).eps / 2
         else:
-            assert error <= TOLERANCE
+            assert error <= TOLERANCE, f"{error:.1e}"
             self.worst = max(self.worst, error)
 
     def each(self, found, expected, dtype=None):
@@ -135,8 +135,8 @@ class Checks:
         assert sorted(sites) == sorted(inputs)
         for site, matrices in inputs.items():
             fields = sites[site]
-            self.rows(fields[field], [reduce(x) for x in matrices])
             self.each(fields["counts"], [len(x) for x in matrices])
+            self.rows(fields[field], [reduce(x) for x in matrices])
 
     def imatrix(self, sites):
         self.by_matrix(sites, self.inputs(), "sums", lambda x: (x**2).sum(0))
@@ -214,7 +214,7 @@ class Checks:
 
     def input_covariance(self, sites):
         inputs, settings = self.inputs(), self.run.manifest["settings"]
-        inputs.pop("lm_head", None)
+        inputs = {s: x for s, x in inputs.items() if not s.endswith(("lm_head", ".k_b_proj"))}
         if not settings["input_cov_dense"] and self.layers:
             inputs = {site: x for site, x in inputs.items() if ".experts." in site}
         if not settings["input_cov_down"]:

@@ -64,7 +64,7 @@ def test_sums_beyond_float16_widen_the_sidecar(tiny, data, tmp_path, capfd):
 
 @pytest.mark.cpu
 def test_too_little_memory_is_refused_at_start(tiny, data, tmp_path, variables, engine_log):
-    with pytest.raises(CalibError, match="did not start"):
+    with pytest.raises(CalibError, match=r"^covariance needs .* GiB for one layer"):
         calibrate(tiny("qwen3_moe"), data, tmp_path, capture="all", input_cov_gib=1e-4)
     assert "GiB for one layer" in engine_log.read_text()
 

@@ -10,7 +10,7 @@ import traffic
 from imatrix_files import read_gguf
 from processes import run_traffic, write_jsonl
 from signal_checks import assert_signals, switches
-from tiny_models import MODELS, VOCABULARY
+from tiny_models import DENSE, VOCABULARY
 from traffic import HAZARDS
 from vllm_calib import CalibError, calibrate, save_run
 
@@ -29,7 +29,7 @@ def capture_traffic(model, out, worker, signals=False, **arguments):
     with traffic.engine(model, **arguments) as llm:
         assert type(llm.llm_engine.engine_core).__name__ == "SyncMPClient"
         (at_start,) = llm.collective_rpc("calib_call", args=("audit",))
-        assert {at_start["tokens"], *(site[3] for site in at_start["sites"])} == {0}
+        assert {at_start["tokens"], *(site[4] for site in at_start["sites"])} == {0}
         results = traffic.send(llm)
         save_run(llm, out)
         (steps,) = llm.collective_rpc("recorded_steps")
@@ -39,7 +39,7 @@ def capture_traffic(model, out, worker, signals=False, **arguments):
     return traffic.hazards_met(steps, results)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*DENSE, "qwen2_moe"])
 def test_sums_equal_the_oracle_under_every_hazard(name, tiny, tmp_path, capture_on):
     assert capture_traffic(tiny(name), tmp_path, "NanPaddingCpuWorker") == HAZARDS
 

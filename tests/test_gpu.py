@@ -22,13 +22,12 @@ pytestmark = pytest.mark.gpu
 SHARING = ["--gpu-memory-utilization", 0.05, "--kv-cache-memory-bytes", 1 << 26]
 ENGINE = traffic.CRAMPED | {"gpu_memory_utilization": 0.05}
 PROBED = ENGINE | {"worker_cls": "probe_workers.GpuWorker"}
-BUT_IMATRIX = [name for name in SWITCHES if name != "imatrix"]
 FLOAT32_MODELS = {
     "qwen3_moe": SWITCHES,
     "qwen2_moe": SWITCHES,
     "granitemoe": SWITCHES,
-    "grouped": BUT_IMATRIX,
-    "sigmoid": BUT_IMATRIX,
+    "grouped": SWITCHES,
+    "glm4_moe": SWITCHES,
     "llama": ["imatrix", "absmax", "input-covariance"],
 }
 HAZARDS = traffic.HAZARDS | {"forwarded stop token", "graph replay"}
@@ -109,7 +108,7 @@ def test_float32_graphs_equal_the_oracle(name, runs, tiny):
     model = tiny("granitemoe" if name == "cached" else name)
     names = FLOAT32_MODELS.get(name, SWITCHES)
     assert_signals(run["out"], traffic.oracle_trace(model, run["results"]), names)
-    if "imatrix" in names:
+    if name not in ("grouped", "glm4_moe"):
         expected = oracle.imatrix(model, traffic.read_by_model(run["results"]))
         print(f"worst relative error {oracle.assert_equal(statistics(run), expected):.1e}")
 
@@ -151,7 +150,7 @@ def test_bfloat16_covariance_has_the_imatrix_on_its_diagonal(runs):
 def test_bfloat16_counts_are_exact(runs):
     run = runs["graphs"].result()
     assert traffic.hazards_met(run["steps"], run["results"]) == HAZARDS
-    assert {run["at_start"]["tokens"], *(site[3] for site in run["at_start"]["sites"])} == {0}
+    assert {run["at_start"]["tokens"], *(site[4] for site in run["at_start"]["sites"])} == {0}
     tokens = sum(map(len, traffic.read_by_model(run["results"])))
     for name, (_, counts) in statistics(run).items():
         assert counts.sum() == tokens * (2 if "_exps" in name else 1), name

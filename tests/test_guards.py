@@ -38,11 +38,18 @@ def test_defaults_change_only_under_capture(tiny, monkeypatch):
         ({"kv_offloading_size": 1}, "a KV connector"),
         ({"kv_sharing_fast_prefill": True}, "--kv-sharing-fast-prefill"),
         ({"enable_lora": True}, "--enable-lora"),
-        ({"quantization": "fp8", "dtype": "bfloat16"}, "fp8 quantization"),
         ({"runner": "pooling"}, "this kind of model"),
-        ({"tensor_parallel_size": 2}, "more than one device"),
-        ({"pipeline_parallel_size": 2}, "more than one device"),
-        ({"data_parallel_size": 2}, "more than one device"),
+        ({"data_parallel_size": 2}, "data parallelism here"),
+        ({"prefill_context_parallel_size": 2}, "context parallelism"),
+        (
+            {
+                "data_parallel_size": 2,
+                "enable_expert_parallel": True,
+                "all2all_backend": "deepep_low_latency",
+                "additional_config": {"calib_driver": True},
+            },
+            "--all2all-backend deepep_low_latency",
+        ),
     ],
 )
 @pytest.mark.cpu
@@ -56,6 +63,21 @@ def test_a_variable_that_would_miscount_is_refused(variable, tiny, capture_on, m
     monkeypatch.setenv(variable, "1")
     with pytest.raises(CalibError, match=f"capture cannot run with {variable}=1"):
         configure(tiny("qwen3_moe"))
+
+
+def test_router_statistics_take_any_backend(tiny, monkeypatch):
+    monkeypatch.setenv("VLLM_CALIB_CAPTURE_ROUTING_STATS", "1")
+    config = configure(tiny("qwen3_moe"), moe_backend="flashinfer_cutlass")
+    assert config.kernel_config.moe_backend == "flashinfer_cutlass"
+
+
+@pytest.mark.cpu
+def test_a_bare_tap_needs_one_device(tiny, monkeypatch):
+    monkeypatch.setenv("VLLM_CALIB_CAPTURE_ROUTER", "1")
+    with pytest.raises(CalibError, match="CAPTURE_ROUTER on several devices"):
+        configure(tiny("qwen3_moe"), tensor_parallel_size=2)
+    monkeypatch.setenv("VLLM_CALIB_CAPTURE_ROUTING_STATS", "1")
+    configure(tiny("qwen3_moe"), tensor_parallel_size=2)
 
 
 def test_a_malformed_switch_is_not_taken_for_off(monkeypatch):

@@ -23,9 +23,9 @@ from kernel_inputs import (
     row_mask,
 )
 from processes import TESTS, run
-from vllm_calib.kernels.draw_samples import EMPTY
 from vllm_calib.kernels.expert_epilogue import Epilogue
 from vllm_calib.kernels.gram_triangles import packed, triangle_shape
+from vllm_calib.store.combine import EMPTY_KEY
 
 dtypes = pytest.mark.parametrize("dtype", DTYPES)
 groupings = pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_expert_column_totals(
 ):
     mask = row_mask(tokens)
     real = mask[:tokens]
-    weights, ids = choices(real, top_k, experts)
+    weights, ids = choices(real, top_k, experts, elsewhere=True)
     x = activations(real.repeat_interleave(top_k) if row_per_pair else real, width, dtype)
     counts, (squares, weighted, maxima) = np.zeros(experts), np.zeros((3, experts, width))
     for token, choice, expert in real_pairs(real, ids):
@@ -124,12 +124,26 @@ def test_router_totals(kernel, dtype, tokens, top_k, experts):
     )
 
 
+@both("stored_epilogue")
+@dtypes
+@pytest.mark.parametrize(("pairs", "width"), [(2, 5), (35, 300)])
+def test_stored_epilogue(kernel, dtype, pairs, width):
+    stored = activations(torch.ones(pairs, dtype=torch.bool), width, dtype).contiguous()
+    squares, maxima = torch.zeros(2, -(-width // 256), pairs, device=DEVICE)
+    samples = stored.new_zeros(3, width)
+    rows = torch.tensor([2] + [-1] * (pairs - 2) + [0], dtype=torch.int32, device=DEVICE)
+    kernel(Epilogue(squares, maxima, None, samples, rows), stored)
+    np.testing.assert_allclose(exact(squares).sum(0), (exact(stored) ** 2).sum(1), 1e-6)
+    np.testing.assert_array_equal(exact(maxima).max(0), abs(exact(stored)).max(1))
+    assert torch.equal(samples, torch.stack([stored[-1], 0 * stored[0], stored[0]]))
+
+
 @both("output_totals")
 @groupings
 def test_output_totals(kernel, tokens, top_k, experts, width, block_size):
     mask = row_mask(tokens)
     real = mask[:tokens]
-    weights, ids = choices(real, top_k, experts)
+    weights, ids = choices(real, top_k, experts, elsewhere=True)
     domains, tiles = labels(real, DOMAINS), -(-width // 64)
     squares, largest = (
         activations(real.repeat_interleave(top_k), tiles, torch.float32).abs().T.contiguous()
@@ -161,7 +175,7 @@ def test_expert_epilogue():
     [([1, 2], 2, 16, 1), ([9, 30, 1, 17], 3, 5, 7), ([1100, 40], 2, 3, 20)],
 )
 def test_draw_samples(kernel, steps, top_k, experts, capacity):
-    keys = torch.full((experts, capacity), EMPTY, device=DEVICE)
+    keys = torch.full((experts, capacity), EMPTY_KEY, device=DEVICE)
     counts, written = keys.new_zeros(experts), keys.clone()
     offered = [[] for _ in range(experts)]
     for tokens in steps:
@@ -175,7 +189,7 @@ def test_draw_samples(kernel, steps, top_k, experts, capacity):
         for token, _, expert in real_pairs(mask[:tokens], ids):
             offered[expert].append(int(row_keys[token]))
     assert counts.tolist() == [len(seen) for seen in offered]
-    assert keys.sort().values.tolist() == [sorted(s + [EMPTY] * 20)[:capacity] for s in offered]
+    assert keys.sort().values.tolist() == [sorted(s + [EMPTY_KEY] * 20)[:capacity] for s in offered]
     assert written.tolist() == keys.tolist()
 
 
@@ -215,7 +229,7 @@ def test_buffer_rows(kernel, dtype, tokens, top_k, rows_per_token, width):
 )
 def test_gram_triangles(kernel, dtype, tokens, top_k, rows_per_token, experts, width):
     real = row_mask(tokens)[:tokens]
-    _, ids = choices(real, top_k, experts, stray=experts)
+    _, ids = choices(real, top_k, experts, stray=experts, elsewhere=True)
     x = activations(real.repeat_interleave(rows_per_token), width, dtype).contiguous()
     triangles = x.new_zeros(experts, *triangle_shape(width), dtype=torch.float32)
     counts = real.new_zeros(experts, dtype=torch.int64)
@@ -236,7 +250,10 @@ def test_gram_triangles(kernel, dtype, tokens, top_k, rows_per_token, experts, w
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize("file", ["test_kernels.py", "epilogue_cases.py"])
 def test_compute_sanitizer_is_clean(tool, file):
-    ours = "--kernel-name", "regex=_totals_kernel|_samples_kernel|_rows_kernel|_triangles|fused_moe"
+    ours = (
+        "--kernel-name",
+        "regex=_totals_kernel|_samples_kernel|_rows_kernel|_triangles|_epilogue|fused_moe",
+    )
     tests = (
         TESTS / file,
         "-k",

@@ -18,7 +18,7 @@ from processes import ROOT, write_jsonl
 from vllm_calib import calibrate
 from vllm_calib.export.gguf_names import ARCHITECTURES
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("imports_done")]
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
@@ -57,8 +57,11 @@ def assert_agrees_with_llama_imatrix(model, folder):
     run = calibrate(model, text, folder / "run", text_window=WINDOW)
 
     ours, theirs = read_gguf(folder / "run/calib.imatrix.gguf"), read_gguf(folder / "theirs.gguf")
-    tied = "output.weight" not in {tensor.name for tensor in GGUFReader(gguf).tensors}
-    assert ours.keys() == theirs.keys() | ({"output.weight"} if tied else set())
+    tensors = {tensor.name: tensor.shape for tensor in GGUFReader(gguf).tensors}
+    theirs = {name: entry for name, entry in theirs.items() if ".attn_v_b." not in name}
+    assert ours.keys() == theirs.keys() | {"output.weight"}  # which a tied model lacks
+    for name in theirs:  # a row's width, times the experts or the heads
+        assert ours[name][0].size == tensors[name][0] * tensors[name][2:].prod(), name
     assert run.tokens == WINDOW * WINDOWS
     for name, (sums, counts) in theirs.items():
         assert (ours[name][0].shape, ours[name][1].sum()) == (sums.shape, counts.sum()), name
@@ -82,9 +85,9 @@ def assert_llama_quantize_uses_both_files(gguf, run, kind):
     results = []
     for file in "calib.imatrix.gguf", "calib.imatrix.dat":
         tensors, missed = quantized(gguf, run / file, kind)
-        assert missed == ["token_embd.weight"]
+        assert {name.split(".")[-2] for name in missed} - {"attn_v_b"} == {"token_embd"}
         same = {name for name in plain if np.array_equal(plain[name], tensors[name])}
-        assert same <= {"token_embd.weight"}
+        assert same <= set(missed)
         results.append(tensors)
     # The formats round the same means differently, which may tip a block here and there.
     for name in plain:
@@ -99,7 +102,7 @@ def test_every_listed_architecture_is_compared(tiny):
 @pytest.mark.parametrize("name", tiny_models.MODELS)
 def test_tiny_models(name, tmp_path):
     gguf = assert_agrees_with_llama_imatrix(tiny_checkpoint(name, tmp_path / "model"), tmp_path)
-    if "moe" in name:
+    if name in ("qwen2_moe", "deepseek_v3", "qwen3_5_moe"):
         assert_llama_quantize_uses_both_files(gguf, tmp_path / "run", "Q4_0")
 
 

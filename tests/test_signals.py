@@ -4,32 +4,30 @@ import pytest
 
 import traffic
 from signal_checks import SWITCHES, assert_signals, switches
-from vllm_calib import CalibError, save_run
+from tiny_models import WITH_EXPERTS
+from vllm_calib import save_run
 
 pytestmark = pytest.mark.cpu
 
 ENGINE = traffic.CRAMPED | {"worker_cls": "probe_workers.NanPaddingCpuWorker"}
 
 
-def capture(model, out):
-    with traffic.engine(model, **ENGINE) as llm:
+def capture(model, out, **arguments):
+    with traffic.engine(model, **ENGINE | arguments) as llm:
         (at_start,) = llm.collective_rpc("calib_call", args=("audit",))
-        assert {at_start["tokens"], *(site[3] for site in at_start["sites"])} == {0}
+        assert {at_start["tokens"], *(site[4] for site in at_start["sites"])} == {0}
         results = traffic.send(llm)
-        try:
-            save_run(llm, out)
-        except CalibError as error:
-            assert "no GGUF names for Glm4Moe" in str(error)
+        save_run(llm, out)
         assert (
             traffic.hazards_met(llm.collective_rpc("recorded_steps")[0], results) == traffic.HAZARDS
         )
     return results
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "qwen2_moe", "granitemoe", "sigmoid", "grouped"])
+@pytest.mark.parametrize("name", WITH_EXPERTS)
 def test_all_together(name, tiny, tmp_path, variables):
     variables(switches())
-    results = capture(tiny(name), tmp_path)
+    results = capture(tiny(name), tmp_path, **traffic.NEEDS.get(name, {}))
     assert_signals(tmp_path, traffic.oracle_trace(tiny(name), results))
 
 

@@ -14,6 +14,12 @@ CRAMPED = {
     "num_gpu_blocks_override": 14,  # growing requests preempt each other
     "kv_cache_memory_bytes": 1 << 24,
 }
+# Models with layers of two kinds take more blocks for a request.
+NEEDS = {
+    "gpt_oss": {"num_gpu_blocks_override": 28},
+    "qwen3_next": {"num_gpu_blocks_override": 14},
+    "qwen3_5_moe": {"num_gpu_blocks_override": 14, "language_model_only": True},
+}
 
 
 @contextmanager
@@ -48,16 +54,25 @@ def batches():
     ]
 
 
+def short_batches():
+    """The same hazards in a fifth of the steps, for engines whose steps are slow."""
+    first, _, growing, stopping, _ = batches()
+    return [
+        first,
+        [(p[-30:], rest | {"max_tokens": 12}) for p, rest in growing * 2] + stopping[-4:],
+    ]
+
+
 def domain(prompt):
     return ("code", "math", "prose")[len(prompt) % 3]
 
 
-def send(llm):
+def send(llm, given=None):
     """Returns a dict per request: prompt, answer, and why it ended."""
     from vllm import SamplingParams
 
     results = []
-    for batch in batches():
+    for batch in given or batches():
         llm.sleep(level=0)  # queue the whole batch first, so that every run has the same steps
         llm.enqueue(
             [{"prompt_token_ids": prompt} for prompt, _ in batch],

@@ -27,6 +27,8 @@ RUN_FLAGS: list[tuple[str, type, Any, str]] = [
     ("--reasoning-budget", int, None, "the most tokens of thinking"),
     ("--logits-top-k", int, 0, "log-probabilities to keep for each generated token"),
     ("--chunk-size", int, CHUNK_SIZE, "prompts between two checks of the counts"),
+    ("--replicas", int, None, "share the data among N engines, on Ray"),
+    ("--ray-address", str, None, "their cluster, such as auto (default: a Ray on this machine)"),
 ]
 EARLY_ENGINE_FLAGS = ("revision", "hf_token", "load_format", "seed")
 
@@ -40,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     if rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    return command.exit_status(parser.prog, lambda: _export(arguments))
+    action = _merge if arguments.command == "merge" else _export
+    return command.exit_status(parser.prog, lambda: action(arguments))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -93,6 +96,20 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--hf-token", "--hf_token", nargs="?", const=True, help=argparse.SUPPRESS)
     run.add_argument("--load-format", "--load_format", help=argparse.SUPPRESS)
 
+    merge = commands.add_parser(
+        "merge", help="add up runs of one model over different data", allow_abbrev=False
+    )
+    merge.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder")
+    merge.add_argument(
+        "--out", metavar="RUN", type=Path, required=True, help="the folder to write to"
+    )
+    merge.add_argument(
+        "--weights",
+        metavar="W",
+        nargs="+",
+        help="how many times each run's tokens count, such as 1,3 (default: once)",
+    )
+
     export = commands.add_parser(
         "export", help="write a stored run in another tool's format", allow_abbrev=False
     )
@@ -137,8 +154,21 @@ def _run(arguments: argparse.Namespace, engine_flags: Sequence[str], words: Sequ
         engine_args={name: value for name, value in given.items() if value is not None},
         engine_flags=engine_flags,
         checkpoint_every=command.checkpoint_every(arguments),
+        replicas=arguments.replicas,
+        ray_address=arguments.ray_address,
     )
     command.run_and_report(job, words)
+
+
+def _merge(arguments: argparse.Namespace) -> None:
+    from vllm_calib.driver.merging import merge_runs
+    from vllm_calib.report.summary import summary
+    from vllm_calib.store.layout import Layout
+
+    weights = arguments.weights and " ".join(arguments.weights).replace(",", " ").split()
+    print(
+        summary(merge_runs(arguments.runs, arguments.out, weights=weights), Layout(arguments.out))
+    )
 
 
 def _export(arguments: argparse.Namespace) -> None:

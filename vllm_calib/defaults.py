@@ -20,7 +20,7 @@ OTHER_DOMAINS = "(other)"
 MAX_DOMAINS = 128
 """The domains that are kept apart. The last one is OTHER_DOMAINS, and takes all the rest."""
 
-REPLAY_KEY = "calib_replay"
-"""Set in the engine's additional_config by a driver that can send its tokens again."""
+DRIVER_KEY = "calib_driver"
+"""Set in the engine's additional_config by our driver, which can replay tokens and join engines."""
 
 GIB = 1 << 30

@@ -46,6 +46,8 @@ FLAGS: list[tuple[str, type, Any, str]] = [
     ("--max-num-seqs", int, None, "for vLLM"),
     ("--max-num-batched-tokens", int, None, "for vLLM"),
     ("--chunk-size", int, CHUNK_SIZE, "prompts between two checkpoints"),
+    ("--replicas", int, None, "share the prompts among this many engines, on Ray"),
+    ("--ray-address", str, None, "their cluster (default: a Ray on this machine)"),
     ("--output", Path, "artifacts/_shared/self_traces.jsonl", "the trace file"),
     ("--output-reservoir-cap", int, None, "outputs kept for each expert (default: 256)"),
     (
@@ -160,6 +162,8 @@ def _run(arguments: argparse.Namespace, engine_flags: Sequence[str], words: Sequ
         | {name: value for name, value in given.items() if value is not None},
         engine_flags=engine_flags,
         checkpoint_every=command.checkpoint_every(arguments),
+        replicas=arguments.replicas,
+        ray_address=arguments.ray_address,
         spaces_checkpoints=False,
         longest_context=LONGEST_CONTEXT,
     )

@@ -48,13 +48,17 @@ class Settings:
         """The last decoder layer to run, or None if all of them run."""
         return self.options.max_layer if 0 <= self.options.max_layer < layers - 1 else None
 
-    @contextmanager
-    def exported(self) -> Iterator[None]:
-        """Set the variables for engines that start inside the block."""
+    def variables(self) -> dict[str, str]:
         values = self.options.variables()
         values |= {entry.switch: str(int(n in self.capture)) for n, entry in STATISTICS.items()}
         values |= {switch: str(int(name in self.taps)) for name, switch in TAPS.items()}
         values[CPU_FALLBACK] = "1"  # as capture implies, but also for traces alone
+        return values
+
+    @contextmanager
+    def exported(self) -> Iterator[None]:
+        """Set the variables for engines that start inside the block."""
+        values = self.variables()
         before = {name: os.environ.get(name) for name in values}
         os.environ.update(values)
         try:

@@ -3,20 +3,22 @@
 from typing import Any
 
 from vllm_calib.capture import callbacks, early_exit, exits, process, thinking
+from vllm_calib.refusals import passed_on
 from vllm_calib.settings import Settings
 
 
 def attach_capture(runner: Any) -> Any:
     """Called once the weights are loaded, and before any forward pass. A Session, or None."""
-    settings = Settings.from_environment()
-    early_exit.check_loaded(runner, settings)
-    callbacks.require_switches(settings)
-    process.note_runner(runner)
-    if not settings.capturing:
-        return None
-    from vllm_calib.capture.session import Session
+    with passed_on():
+        settings = Settings.from_environment()
+        early_exit.check_loaded(runner, settings)
+        callbacks.require_switches(settings, runner)
+        process.note_runner(runner)
+        if not settings.capturing:
+            return None
+        from vllm_calib.capture.session import Session
 
-    return Session(runner, settings)
+        return Session(runner, settings)
 
 
 def worker_call(runner: Any, method: str, *arguments: Any) -> Any:
@@ -27,4 +29,5 @@ def worker_call(runner: Any, method: str, *arguments: Any) -> Any:
     if method == "drive":
         thinking.enabled = True
     session = getattr(runner, "calib", None)
-    return None if session is None else session.call(method, *arguments)
+    with passed_on():
+        return None if session is None else session.call(method, *arguments)

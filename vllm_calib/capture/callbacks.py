@@ -42,6 +42,7 @@ def register_callback(name: str, fn: Callable[..., object] | None) -> None:
         _require_switch(name, Settings.from_environment())
     else:
         _require_switch(name, runner.calib.settings if runner.calib else Settings(()))
+        _require_alone(name, runner)
     if fn not in registered.setdefault(name, []):
         registered[name].append(fn)
 
@@ -58,10 +59,11 @@ def is_switched_on(hook: str, settings: Settings) -> bool:
     return SWITCHES[hook] in settings.taps
 
 
-def require_switches(settings: Settings) -> None:
+def require_switches(settings: Settings, runner: Any) -> None:
     """For an engine that starts in this process."""
     for name in registered:
         _require_switch(name, settings)
+        _require_alone(name, runner)
 
 
 def require_none() -> None:
@@ -76,6 +78,11 @@ def _require_switch(hook: str, settings: Settings) -> None:
             f"a callback for {hook!r} would never fire: "
             f"set VLLM_CALIB_CAPTURE_{SWITCHES[hook]}=1 before the engine starts"
         )
+
+
+def _require_alone(hook: str, runner: Any) -> None:
+    if not process.is_alone(runner.vllm_config):
+        raise CalibError(f"a callback for {hook!r} needs one device: a rank has only shards")
 
 
 def _out_of_reach(hook: str) -> CalibError:

@@ -58,7 +58,7 @@ def end_step() -> None:
 def end_with_parent() -> None:
     """vLLM's engine process would outlive a killed parent, and keep the GPU."""
     parent = multiprocessing.parent_process()
-    if parent is None or not _is_engine_process() or _Signals.watching:
+    if parent is None or not _is_named("EngineCore", "VLLM_DP_Coordinator") or _Signals.watching:
         return
 
     def watch() -> None:
@@ -71,19 +71,19 @@ def end_with_parent() -> None:
 
 def shield(on: bool) -> None:
     """Ctrl-C and a scheduler's SIGTERM reach the engine too, while the driver still needs it."""
-    if not _is_engine_process():
+    if not _is_named("EngineCore", "VllmWorker"):
         return
     end_with_parent()
-    if on:
+    if on and _Signals.shielded is None:
         _Signals.shielded = {n: signal.signal(n, signal.SIG_IGN) for n in SIGNALS}
-    else:
+    elif not on:
         handlers, _Signals.shielded = _Signals.shielded or {}, None
         for number, handler in handlers.items():
             signal.signal(number, handler)
 
 
-def _is_engine_process() -> bool:
-    return multiprocessing.current_process().name.startswith("EngineCore")
+def _is_named(*kinds: str) -> bool:
+    return multiprocessing.current_process().name.startswith(kinds)
 
 
 def _unwind(number: int, frame: FrameType | None) -> None:

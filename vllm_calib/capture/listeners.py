@@ -41,6 +41,7 @@ class Listeners:
         if "imatrix" in settings.capture:
             for tap in taps.linear:
                 tap.readers.append(partial(self._one, "linear_in", {"prefix": tap.site}, "x"))
+            assert taps.output is not None
             taps.output.readers.append(partial(self._one, "lm_head_in", {}, "x"))
 
     @property

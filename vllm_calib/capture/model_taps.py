@@ -1,50 +1,97 @@
 """Find every place in a model that can be tapped, and connect those that are wanted."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import FusedMoE
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import (
+    ColumnParallelLinear,
+    LinearBase,
+    ReplicatedLinear,
+    RowParallelLinear,
+)
+from vllm.model_executor.models.interfaces import supports_multimodal
 
+from vllm_calib.capture.attention_taps import CacheTaps, LatentTaps
+from vllm_calib.capture.expert_shares import ExpertShares, logical_ids_of
 from vllm_calib.capture.moe_taps import MoeTaps
+from vllm_calib.capture.ranks import Ranks
+from vllm_calib.capture.row_exchange import RowExchange
 from vllm_calib.capture.rows import Rows
 from vllm_calib.capture.tap import ColumnTap, DenseTap
+from vllm_calib.errors import CalibError
+
+CALL_THEIR_TAP = {ReplicatedLinear.forward, ColumnParallelLinear.forward}
+"""A subclass with a forward of its own may take a fast path around the tap."""
 
 
 class ModelTaps:
-    """Each list is in the model's order."""
+    """Each list is in the model's order. A pipeline stage has its own layers only."""
 
-    def __init__(
-        self, model: nn.Module, rows: Rows, hidden_size: int, dtype: torch.dtype, is_cut: bool
-    ) -> None:
-        self.rows, self.dtype, self.is_cut = rows, dtype, is_cut
+    def __init__(self, runner: Any, rows: Rows, ranks: Ranks, is_cut: bool) -> None:
+        config, parallel, model = runner.model_config, runner.parallel_config, runner.model
+        self.rows, self.ranks, self.dtype = rows, ranks, config.dtype
+        # Sites are named from the language model on, and a vision tower has none.
+        model = model.get_language_model() if supports_multimodal(model) else model
+        self.modules: dict[str, Any] = dict(model.named_modules())
+        layers = {n: module for n, module in self.modules.items() if isinstance(module, FusedMoE)}
+        self.has_experts = bool(layers) or (config.is_moe and parallel.pipeline_parallel_size > 1)
+
+        self.exchange: RowExchange | None = None
+        block_rows = expert_rows = rows
+        if layers and parallel.data_parallel_size > 1:
+            if len(chunks := {layer.sp_size for layer in layers.values()}) > 1:
+                raise CalibError("only some of this model's MoE layers are sequence-parallel")
+            self.exchange = RowExchange(rows, ranks, *chunks)
+            block_rows, expert_rows = self.exchange.chunk, self.exchange.gathered
+        self.most_rows = len(expert_rows.mask)
+        self.moe = [
+            MoeTaps(
+                name,
+                layer,
+                ExpertShares(layer, logical_ids_of(runner, layer)),
+                ranks,
+                block_rows,
+                expert_rows,
+                config.get_hidden_size(),
+            )
+            for name, layer in layers.items()
+        ]
+
         self.linear: list[DenseTap] = []
-        self.moe: list[MoeTaps] = []
-        self.cached: dict[str, tuple[DenseTap, DenseTap]] = {}
-        """Keys and values, by attention layer."""
-        for name, module in model.named_modules():
-            if isinstance(module, LinearBase):
-                self.linear.append(DenseTap(name, rows, module.input_size))
-            elif isinstance(module, nn.Linear):
-                self.linear.append(DenseTap(name, rows, module.in_features))
-            elif isinstance(module, FusedMoE):
-                self.moe.append(MoeTaps(name, module, rows, hidden_size))
+        blocks = tuple(f"{name.rpartition('.')[0]}." for name in layers)
+        for name, module in self.modules.items():
+            # Linear attention keeps its convolution's weights in a layer that it never calls.
+            if isinstance(module, LinearBase | nn.Linear) and not name.endswith(".conv1d"):
+                seen = block_rows if name.startswith(blocks) else rows
+                self.linear.append(self._linear_tap(name, module, seen))
+
+        by_module = {self.modules[tap.site]: tap for tap in self.linear}
+        self.attention: list[CacheTaps | LatentTaps] = []
+        for name, module in self.modules.items():
+            if isinstance(module, MLAAttention):
+                latent = by_module[module.kv_b_proj]
+                self.attention.append(LatentTaps(name, module, latent, ranks))
             elif isinstance(module, Attention) and module.kv_sharing_target_layer_name is None:
-                self.cached[name] = (
-                    DenseTap(f"{name}.key", rows, module.num_kv_heads * module.head_size),
-                    DenseTap(f"{name}.value", rows, module.num_kv_heads * module.head_size_v),
-                )
+                self.attention.append(CacheTaps(name, module, rows, ranks, config))
+
         # vLLM gives lm_head only the rows it samples from, so this tap takes the model's output.
-        self.output = DenseTap("lm_head", rows, hidden_size)
+        self.output: DenseTap | None = None
+        if ranks.is_last_stage:
+            width = config.get_hidden_size()
+            self.output = DenseTap("lm_head", rows, width, ranks.divided(width))
+        self.is_cut = is_cut
 
     def inputs(self) -> Iterator[ColumnTap]:
         """The input of every matrix product. A cut model never makes that of lm_head."""
         yield from self.linear
+        yield from (taps.query for taps in self.attention if isinstance(taps, LatentTaps))
         for layer in self.moe:
             yield from (layer.gate_up, layer.down)
-        if not self.is_cut:
+        if self.output is not None and not self.is_cut:
             yield self.output
 
     @property
@@ -52,15 +99,23 @@ class ModelTaps:
         """For unweighted expert outputs, which could overflow float16 where weighted ones fit."""
         return torch.bfloat16 if self.dtype == torch.float16 else self.dtype
 
-    def attach(self, model: nn.Module) -> None:
-        modules: dict = dict(model.named_modules())
-        for tap in self.linear:
-            if tap.used and isinstance(modules[tap.site], LinearBase):
-                modules[tap.site].calib_tap = tap
-            elif tap.used:
-                modules[tap.site].register_forward_pre_hook(tap.before_module)
+    def attach(self) -> None:
+        elsewhere = [taps.latent for taps in self.attention if isinstance(taps, LatentTaps)]
+        for tap in (tap for tap in self.linear if tap.used and tap not in elsewhere):
+            module = self.modules[tap.site]
+            if isinstance(module, RowParallelLinear) or type(module).forward in CALL_THEIR_TAP:
+                module.calib_tap = tap
+            else:
+                module.register_forward_pre_hook(tap.before_module)
+        for taps in self.attention:
+            taps.attach(self.modules[taps.site])
+        gathers = any(tap.readers and tap.columns.is_shard for tap in self.linear)
         for layer in self.moe:
-            layer.attach(modules[layer.site])
-        for name, (keys, values) in self.cached.items():
-            if keys.used:
-                modules[name].calib_key_tap, modules[name].calib_value_tap = keys, values
+            layer.attach(self.modules[layer.site], self.output_dtype, one_stream=gathers)
+
+    def _linear_tap(self, name: str, module: Any, rows: Rows) -> DenseTap:
+        width = module.input_size if isinstance(module, LinearBase) else module.in_features
+        if rows is not self.rows:
+            return DenseTap(name, rows, width, self.ranks.whole_rows(rows_differ=True))
+        shards = module.tp_size if isinstance(module, RowParallelLinear) else 1
+        return DenseTap(name, rows, width, self.ranks.divided(width, shards, len(self.linear)))

@@ -4,6 +4,8 @@ import os
 import weakref
 from typing import Any
 
+from vllm_calib.defaults import DRIVER_KEY
+
 _runners: list[tuple[int, weakref.ref[Any]]] = []
 _clients: list[tuple[int, weakref.finalize]] = []
 # Entries carry a process id, since a forked engine inherits these lists.
@@ -21,6 +23,16 @@ def local_runner() -> Any:
     """The model runner of the engine that runs in this process, or None."""
     runners = (reference() for pid, reference in _runners if pid == os.getpid())
     return next((runner for runner in runners if getattr(runner, "model", None) is not None), None)
+
+
+def is_alone(config: Any) -> bool:
+    """Whether the engine has one worker, which shares its model with no other."""
+    parallel = config.parallel_config
+    return parallel.world_size == parallel.data_parallel_size == 1
+
+
+def is_driven(config: Any) -> bool:
+    return isinstance(extra := config.additional_config, dict) and DRIVER_KEY in extra
 
 
 def workers_are_elsewhere() -> bool:

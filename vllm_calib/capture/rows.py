@@ -13,6 +13,10 @@ class Rows:
         """Real tokens, seen for the first time. False outside a real forward pass."""
         self.domains = torch.zeros(max_rows, dtype=torch.int32, device=device)
         self.positions = torch.zeros_like(self.domains)
+        self.keys = torch.zeros_like(self.domains, dtype=torch.int64)
+        """The reservoir's."""
+        self.first = 0
+        """For a chunk of the step's rows, where it starts."""
 
     def arm(self, step: Step) -> None:
         self.fill(self.mask, step.positions >= step.by_row(step.starts + step.repeats))

@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.distributed import get_tp_group
 
+from vllm_calib.capture.ranks import Columns
 from vllm_calib.capture.rows import Rows
 from vllm_calib.kernels.column_totals import column_totals_torch, column_totals_triton
+from vllm_calib.store.shares import Share
 
 TYPES = {"counts": torch.int64, "maxima": torch.float32}
 
@@ -20,11 +23,12 @@ class Tap:
     """
 
     def __init__(
-        self, site: str, rows: Rows, shape: tuple[int, ...], rows_per_token: int = 1
+        self, site: str, rows: Rows, shape: tuple[int, ...], share: Share, rows_per_token: int = 1
     ) -> None:
         self.site = site
         self.rows = rows
         self.shape = shape
+        self.share = share
         self.rows_per_token = rows_per_token
         self.totals: dict[str, Tensor] = {}
         self.readers: list[Callable[..., None]] = []
@@ -40,14 +44,26 @@ class Tap:
 
     @property
     def used(self) -> bool:
+        """The same on every rank, so that all run the same graph and the same collectives."""
         return bool(self.totals or self.readers)
+
+    @property
+    def adds(self) -> bool:
+        return bool(self.totals and self.share.experts.length)
 
     def _shape_of(self, name: str) -> tuple[int, ...]:
         return self.shape
 
 
 class ColumnTap(Tap):
-    """Its shape is (matrices, width). It counts rows by matrix, and totals by column."""
+    """It counts rows by matrix, and totals by column. Readers get whole rows."""
+
+    def __init__(
+        self, site: str, rows: Rows, width: int, share: Share, whole: Share, rows_per_token: int = 1
+    ) -> None:
+        shape = share.experts.length, share.columns.length if share.columns else width
+        super().__init__(site, rows, shape, share, rows_per_token)
+        self.width, self.whole = width, whole
 
     def _shape_of(self, name: str) -> tuple[int, ...]:
         return self.shape[:1] if name == "counts" else self.shape
@@ -56,8 +72,9 @@ class ColumnTap(Tap):
 class DenseTap(ColumnTap):
     """Readers get [rows, width]. Totals: squares, maxima."""
 
-    def __init__(self, site: str, rows: Rows, width: int) -> None:
-        super().__init__(site, rows, (1, width))
+    def __init__(self, site: str, rows: Rows, width: int, columns: Columns) -> None:
+        super().__init__(site, rows, width, columns.share, columns.whole)
+        self.columns = columns
         # The traced graph holds tensors only, so the op finds the tap by this one's address.
         self.handle, self.stamp = rows.mask.new_zeros(1), rows.mask.new_zeros(1)
         _dense_taps[self.handle.data_ptr()] = self
@@ -69,10 +86,12 @@ class DenseTap(ColumnTap):
         self(arguments[0])
 
     def read(self, x: Tensor) -> None:
-        if self.totals:
+        if self.adds:
             add = column_totals_triton if x.is_cuda else column_totals_torch
-            add(x, self.rows.mask, **self.totals)
-        for read in self.readers:
+            add(x[:, self.columns.taken], self.rows.mask, **self.totals)
+        if self.readers and self.columns.is_shard:
+            x = get_tp_group().all_gather(x.contiguous(), 1)
+        for read in self.readers if self.whole.experts.length else ():
             read(x)
 
 

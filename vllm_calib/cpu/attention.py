@@ -1,10 +1,11 @@
 """Causal attention over vLLM's paged cache, one request at a time."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from vllm.v1.attention.backend import AttentionMetadataBuilder, AttentionType
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
 
@@ -41,7 +42,6 @@ class TorchAttention(CPUAttentionBackendImpl):
         lacking = {
             "ALiBi": self.alibi_slopes is not None,
             "soft-capped attention": self.logits_soft_cap,
-            "attention sinks": self.sinks is not None,
             "shared KV caches": self.kv_sharing_target_layer_name,
             "encoder attention": self.attn_type != AttentionType.DECODER,
         }
@@ -62,27 +62,49 @@ class TorchAttention(CPUAttentionBackendImpl):
     ) -> Tensor:
         if batch is None:  # a warm-up pass, before the cache exists
             return output.zero_()
-        slots = kv_cache.flatten(1, 2)
-        rows = batch.num_actual_tokens
-        slots[:, batch.slot_mapping[:rows]] = torch.stack([key[:rows], value[:rows]])
+        # Beside linear attention the cache has other strides, and cannot be viewed as flat slots.
+        rows, size = batch.num_actual_tokens, kv_cache.shape[2]
+        slots = batch.slot_mapping[:rows]
+        kv_cache[:, slots // size, slots % size] = torch.stack([key[:rows], value[:rows]])
 
-        block_size, bounds = kv_cache.shape[2], batch.query_start_loc.tolist()
-        for request, length in enumerate(batch.seq_lens.tolist()):
-            span = slice(bounds[request], bounds[request + 1])
-            positions = torch.arange(length)
-            blocks = batch.block_table_tensor[request, positions // block_size].long()
-            keys, values = slots[:, blocks * block_size + positions % block_size]
-            output[span] = self._attend(query[span], keys, values)
+        for span, slots in requests_of(batch, size):
+            keys, values = kv_cache[:, slots // size, slots % size]
+            reach = self.sliding_window[0]
+            output[span] = attend(query[span], keys, values, self.scale, reach, self.sinks)
         return output
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """The queries are the sequence's last positions. All are [tokens, heads, size]."""
-        past = len(keys) - len(queries)
-        visible = torch.ones(len(queries), len(keys), dtype=torch.bool).tril_(past)
-        if (reach := self.sliding_window[0]) >= 0:
-            visible.triu_(past - reach)
-        by_head = [tensor.transpose(0, 1)[None] for tensor in (queries, keys, values)]
-        result = scaled_dot_product_attention(
-            by_head[0], by_head[1], by_head[2], visible, scale=self.scale, enable_gqa=True
-        )
-        return result[0].transpose(0, 1)
+
+def requests_of(batch: Any, block_size: int) -> Iterator[tuple[slice, Tensor]]:
+    """Each request's rows in the step, and the cache slots of all its tokens."""
+    bounds = batch.query_start_loc.tolist()
+    for request, length in enumerate(batch.seq_lens.tolist()):
+        positions = torch.arange(length)
+        blocks = batch.block_table_tensor[request, positions // block_size].long()
+        yield slice(*bounds[request : request + 2]), blocks * block_size + positions % block_size
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    reach: int = -1,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """The queries are the sequence's last positions. All are [tokens, heads, size]."""
+    past = len(keys) - len(queries)
+    mask = torch.ones(len(queries), len(keys), dtype=torch.bool).tril_(past)
+    if reach >= 0:
+        mask.triu_(past - reach)
+        # Blocks before the window are given away, and may hold anything.
+        first = max(past - reach, 0)
+        keys, values, mask = keys[first:], values[first:], mask[:, first:]
+    if sinks is not None:  # one more key and value, both zero, with the head's sink as its score
+        keys, values = (pad(tensor, (0, 0, 0, 0, 0, 1)) for tensor in (keys, values))
+        scores = torch.where(mask, 0, -torch.inf).to(queries.dtype).expand(len(sinks), -1, -1)
+        mask = torch.cat([scores, sinks.to(scores).view(-1, 1, 1).expand(-1, len(queries), 1)], 2)
+    by_head = [tensor.transpose(0, 1)[None] for tensor in (queries, keys, values)]
+    result = scaled_dot_product_attention(
+        by_head[0], by_head[1], by_head[2], mask, scale=scale, enable_gqa=True
+    )
+    return result[0].transpose(0, 1)

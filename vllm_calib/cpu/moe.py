@@ -9,6 +9,7 @@ import triton.language
 from torch import Tensor
 from vllm import _custom_ops
 
+from vllm_calib.cpu.fp8 import dequantized
 from vllm_calib.kernels.expert_epilogue import Epilogue, expert_epilogue_torch
 
 PACKAGE = "vllm.model_executor.layers.fused_moe"
@@ -23,6 +24,7 @@ def install() -> None:
     experts: Any = import_module(f"{PACKAGE}.experts.triton_moe")
     experts.invoke_fused_moe_triton_kernel = _grouped_product
     experts.tl = triton.language  # without a GPU, vLLM has a stub here that lacks the dtypes
+    experts.TritonExperts._supports_current_device = staticmethod(lambda: True)
     method: Any = import_module(f"{PACKAGE}.unquantized_fused_moe_method")
     backend = method.UnquantizedMoeBackend.TRITON, experts.TritonExperts
     method.select_unquantized_moe_backend = lambda moe_config: backend
@@ -96,8 +98,7 @@ def _grouped_product(
     calib_epilogue: Epilogue | None = None,
     **_: Any,
 ) -> None:
-    if x_scale is not None or matrix_scale is not None:
-        raise NotImplementedError("the CPU engine runs unquantized experts only")
+    x = dequantized(x, x_scale).to(output.dtype)
     result = output.flatten(0, 1)
     owners = block_experts
     if sorted_pairs is not None:
@@ -108,9 +109,10 @@ def _grouped_product(
     for expert in owners[owners >= 0].unique().tolist():
         pairs = (owners == expert).nonzero().flatten()
         bias = None if B_bias is None else B_bias[expert]
-        result[pairs] = torch.nn.functional.linear(
-            x[pairs // pairs_per_row], matrices[expert], bias
+        matrix = dequantized(
+            matrices[expert], None if matrix_scale is None else matrix_scale[expert]
         )
+        result[pairs] = torch.nn.functional.linear(x[pairs // pairs_per_row], matrix.to(x), bias)
     if calib_epilogue is not None:
         expert_epilogue_torch(calib_epilogue, result, config["BLOCK_SIZE_N"])
     if weighted and routing_weights is not None:

@@ -13,6 +13,7 @@ def install() -> None:
         ("init_cpu_memory_env", _leave_memory_unbound, []),
         ("compute_slot_mapping_kernel_impl", _map_slots, ["slots"]),
         ("silu_and_mul", _swiglu, ["output"]),
+        ("swigluoai_and_mul", _clamped_swiglu, ["output"]),
     ]:
         _library.define(name + torch.library.infer_schema(function, mutates_args=mutated))  # type: ignore[arg-type]
         _library.impl(name, function, "CompositeExplicitAutograd")
@@ -31,6 +32,14 @@ def _map_slots(
     blocks = block_table[requests, positions[rows] // block_size].long()
     slots.fill_(-1)
     slots[rows] = blocks * block_size + positions[rows] % block_size
+
+
+def _clamped_swiglu(
+    output: Tensor, interleaved: Tensor, alpha: float = 1.702, limit: float = 7.0
+) -> None:
+    """gpt-oss's activation."""
+    gate, up = interleaved[..., ::2].clamp(max=limit), interleaved[..., 1::2].clamp(-limit, limit)
+    torch.mul(gate * torch.sigmoid(alpha * gate), up + 1, out=output)
 
 
 def _swiglu(output: Tensor, gate_and_up: Tensor) -> None:

@@ -33,9 +33,27 @@ class TorchCpuPlatform(CpuPlatform):
         """The wheel's extensions are for CUDA. The worker installs stand-ins."""
 
     @classmethod
-    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        super().get_attn_backend_cls(*args, **kwargs)  # refuses MLA and sparse attention
+    def get_attn_backend_cls(cls, _: Any, attn_selector_config: Any, **__: Any) -> str:
+        if attn_selector_config.use_sparse:
+            raise CalibError("this model needs a GPU: the CPU engine lacks sparse attention")
+        if attn_selector_config.use_mla:
+            return "vllm_calib.cpu.latent_attention.LatentBackend"
         return "vllm_calib.cpu.attention.TorchAttentionBackend"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_calib.cpu.collectives.TorchCommunicator"
+
+    @classmethod
+    def supports_fp8(cls) -> bool:
+        return True
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+
+        dtypes = [torch.float32, torch.bfloat16, torch.float16]
+        Fp8Config.get_supported_act_dtypes = classmethod(lambda _: dtypes)
 
     @classmethod
     def apply_config_platform_defaults(cls, config: Any) -> None:
@@ -67,6 +85,7 @@ class TorchCpuPlatform(CpuPlatform):
             logger.warning_once("No accelerator found: the engine runs on the CPU.")
         # A fork hangs if its parent has used OpenMP, as any torch code in a script may have.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # or one NUMA node a worker
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 

@@ -11,7 +11,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from vllm_calib.cpu import moe, ops
+from vllm_calib.cpu import fp8, latent_attention, moe, ops
 
 
 class TorchCpuRunner(CPUModelRunner):
@@ -28,6 +28,8 @@ class TorchCpuWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         ops.install()
         moe.install()
+        fp8.install()
+        latent_attention.install()
         # The pass looks up CUDA ops by name, and the sampler would need a C++ compiler.
         FixFunctionalizationPass.__call__ = lambda self, graph: None
         topk_topp_sampler.compiled_random_sample = _sample

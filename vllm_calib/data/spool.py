@@ -39,6 +39,8 @@ class Spool:
                         domains[prompt.domain] += 1
         self.sha256 = digest.hexdigest()
         self.domains = {domain for domain, _ in domains.most_common(MAX_DOMAINS - 1)}
+        self.pooled_domains = list(dict.fromkeys(map(self.pooled, domains)))
+        """In the order of their first prompts."""
 
     def __iter__(self) -> Iterator[Prompt]:
         """From the start. Only one iterator may be in use."""

@@ -40,6 +40,8 @@ def calibrate(
     max_prompts: int | None = None,
     allow_pickle: bool = False,
     checkpoint_every_chunks: int | None = None,
+    replicas: int | None = None,
+    ray_address: str | None = None,
     **engine_args: Any,
 ) -> Run:
     """Pass data through a model, and write the run to the folder `out`.
@@ -72,6 +74,8 @@ def calibrate(
         resume=resume,
         engine_args=engine_args,
         checkpoint_every={"imatrix": checkpoint_every_chunks},
+        replicas=replicas,
+        ray_address=ray_address,
     )
     return run_job(job)
 

@@ -9,14 +9,14 @@ import msgspec
 
 from vllm_calib.defaults import WORK_FACTOR
 from vllm_calib.driver import record
+from vllm_calib.driver.feed import Feed
 from vllm_calib.driver.traces import Traces
-from vllm_calib.driver.worker_calls import Workers
+from vllm_calib.statistics import COVARIANCE
 from vllm_calib.store.layout import Layout
 from vllm_calib.store.progress import Progress
 from vllm_calib.store.run import Run, read_pieces
 from vllm_calib.store.writer import Draft, write_record
 
-COVARIANCE = "input-covariance"
 SMALL_BYTES = 1 << 26
 """State up to this size commits after every chunk. Larger state waits by WORK_FACTOR."""
 GUESSED_BYTES_PER_SECOND = 1e8
@@ -44,19 +44,30 @@ class Checkpoints:
     def __init__(
         self,
         layout: Layout,
-        workers: Workers | None,
+        feed: Feed,
+        captures: bool,
         facts: dict[str, Any],
         progress: Progress,
         traces: Traces | None,
         cadence: Cadence,
     ) -> None:
-        """There are no workers to ask if nothing is captured."""
-        self.layout, self.workers, self.facts = layout, workers, facts
+        self.layout, self.feed, self.facts = layout, feed, facts
+        self.workers = feed.workers if captures else None
         self.progress, self.traces, self.cadence = progress, traces, cadence
         self.run: Run | None = None
+        self.handed_over = 0
+        """Tokens of this pass that are in the checkpoint alone.
 
-    def commit(self, release_engine: Callable[[], None], is_last: bool = False) -> None:
-        """The engine must be paused and audited. It goes on while the files are synced."""
+        A replica hands over its totals at each commit, so that its loss costs only what came after.
+        """
+
+    @property
+    def live_tokens(self) -> int:
+        """What the workers should hold."""
+        return self.progress.tokens - self.handed_over
+
+    def commit(self, go_on: bool, is_last: bool = False) -> None:
+        """The engine must be paused and audited. It can go on while the files are synced."""
         started = self.cadence.clock()
         if self.traces:
             self.traces.mark()
@@ -64,23 +75,25 @@ class Checkpoints:
             self._add_statistics(draft)
             if not is_last:
                 draft.add_progress(msgspec.msgpack.encode(self.progress))
-            release_engine()
+            self.feed.committed()
+            if go_on:
+                self.feed.go_on()
             if self.traces:
                 self.traces.sync()
         self.run = draft.run
+        self.handed_over = self.progress.tokens if self.feed.replicas else 0
         self.cadence.committed(started, draft.size)
 
     def restore(self, run: Run) -> None:
         """Load a checkpoint into the live accumulators, in place."""
         self.run, progress = run, self.progress
-        if self.workers is None:
+        if self.workers is None or self.feed.replicas:
+            self.handed_over = progress.tokens
             return
-        if progress.window:
-            self.workers.call("reopen_window", progress.window, progress.done_sites)
-        domains = [(domain["name"], domain["tokens"]) for domain in run.manifest["domains"]]
+        tokens = [domain["tokens"] for domain in run.manifest["domains"]]
         if progress.done_sites:  # a replay keeps no domains
-            domains = [(domains[0][0], progress.tokens)]
-        self.workers.call("restore_counts", domains, run.manifest["bos_token_id"])
+            tokens = [progress.tokens]
+        self.workers.call("restore_counts", tokens, run.manifest["bos_token_id"])
         for name, sites in self.workers.describe()["sites"].items():
             entry = run.manifest["statistics"][name]
             for file in [entry["parts"][site] for site in sites] if "parts" in entry else [entry]:
@@ -89,14 +102,15 @@ class Checkpoints:
                 self.workers.call("restore_file", name)
 
     def _add_statistics(self, draft: Draft) -> None:
+        base = self.run if self.handed_over else None
         if self.workers is None:
             draft.facts = self.facts | {"tokens": self.progress.tokens}
         elif self.run is None or not self.progress.done_sites:
-            record.add_all(self.workers, draft, self.facts)
+            record.add_all(self.workers, draft, self.facts, base)
         else:  # all but this window is carried over
             old = copy.deepcopy(self.run.manifest)
             draft.statistics, parts = old["statistics"], old["statistics"][COVARIANCE]["parts"]
             draft.statistics[COVARIANCE]["parts"] = {s: parts[s] for s in self.progress.done_sites}
             draft.facts = {key: old[key] for key in (*self.facts, *record.CAPTURED_FACTS)}
             draft.facts["settings"]["passes"] = self.facts["settings"]["passes"]
-            record.add_statistics(self.workers, draft, self.workers.describe()["sites"])
+            record.add_statistics(self.workers, draft, base)

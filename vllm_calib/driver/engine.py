@@ -3,12 +3,30 @@
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
+from vllm_calib import refusals
+from vllm_calib.defaults import DRIVER_KEY
+from vllm_calib.driver import record
+from vllm_calib.driver.worker_calls import Workers
 from vllm_calib.errors import CalibError, one_line
 
 SHORTEST_CONTEXT = 2048
 CPU_BATCH_TOKENS = 1024  # so that the progress bar moves several times a minute
+
+
+@dataclass(frozen=True)
+class Engine:
+    config: Any
+    core: Any
+    """vLLM's client for its engine core."""
+    inputs: Any
+    workers: Workers
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return record.describe(self.config)
 
 
 def require_platform() -> Any:
@@ -51,29 +69,43 @@ def reasoning_config(opens: list[int], closes: list[int]) -> Any:
     return config
 
 
-@contextmanager
-def started(
-    model: str, model_config: Any, longest: int, engine_args: dict[str, Any], background: Executor
-) -> Iterator[Any]:
-    """An engine for requests of up to `longest` tokens. It takes and gives token ids only.
-
-    It shuts down in the background, which takes seconds.
-    """
-    from vllm import LLM
-
+def sized_arguments(model_config: Any, longest: int, given: dict[str, Any]) -> dict[str, Any]:
+    """For requests of up to `longest` tokens."""
     # A model's full context can need more KV cache than there is. Rounding up keeps the compile
     # cache's key the same across similar data.
     context = min(max(1 << longest.bit_length(), SHORTEST_CONTEXT), model_config.max_model_len)
-    arguments: dict[str, Any] = {"max_model_len": context}
-    if require_platform().is_cpu() and engine_args.get("enable_chunked_prefill") is not False:
-        arguments["max_num_batched_tokens"] = CPU_BATCH_TOKENS
-    arguments |= engine_args | {"dtype": model_config.dtype, "skip_tokenizer_init": True}
-    with _told_as("the engine did not start"):
-        llm = LLM(model, **arguments)
+    text_only = {"language_model_only": True} if model_config.is_multimodal_model else {}
+    return {"max_model_len": context} | text_only | given
+
+
+@contextmanager
+def started(model: str, arguments: dict[str, Any], background: Executor) -> Iterator[Engine]:
+    """It takes and gives token ids only. It shuts down in the background, which takes seconds."""
+    extra = (arguments.get("additional_config") or {}) | {DRIVER_KEY: True}
+    arguments = arguments | {"skip_tokenizer_init": True, "additional_config": extra}
+    if require_platform().is_cpu() and arguments.get("enable_chunked_prefill") is not False:
+        arguments.setdefault("max_num_batched_tokens", CPU_BATCH_TOKENS)
+    with refusals.raised_here(), _told_as("the engine did not start"):
+        engine = _start(model, arguments)
     try:
-        yield llm
+        yield engine
     finally:
-        background.submit(llm.llm_engine.engine_core.shutdown)
+        background.submit(engine.core.shutdown)
+
+
+def _start(model: str, arguments: dict[str, Any]) -> Engine:
+    if arguments.get("data_parallel_size", 1) > 1:
+        from vllm.v1.engine.input_processor import InputProcessor
+
+        from vllm_calib.driver.data_parallel import DataParallelCore
+
+        core = DataParallelCore(model, arguments)
+        return Engine(core.config, core, InputProcessor(core.config), Workers(core.call_workers))
+    from vllm import LLM
+
+    llm = LLM(model, **arguments)
+    inner = llm.llm_engine
+    return Engine(inner.vllm_config, inner.engine_core, inner.input_processor, Workers.of(llm))
 
 
 @contextmanager

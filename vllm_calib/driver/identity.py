@@ -10,6 +10,7 @@ from vllm_calib.driver.job import Job
 from vllm_calib.driver.model_files import fingerprint
 from vllm_calib.errors import CalibError
 from vllm_calib.settings import Settings
+from vllm_calib.store.merge import DATA_HASH
 from vllm_calib.store.run import Run
 
 ENGINE_SETTINGS = ("kv_cache_dtype", "load_format", "hf_overrides", "logprobs_mode")
@@ -29,14 +30,20 @@ def identify(
         "max_model_len": config.max_model_len,
         "text_window": job.text_window,
     }
+    if job.replicas is not None and engine_args.get("dtype", "auto") == "auto":
+        del flags["dtype"]  # it depends on their devices, which this host may lack
     found = {"the model's architecture": config.architecture}
     if Path(job.model).exists():  # a hub's files may not be here until the engine has started
         found |= of_model(fingerprint(job.model, None, None))
     if job.generation.max_new_tokens:
         found["the model's stop tokens"] = config.try_get_generation_config().get("eos_token_id")
     found |= {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
-    found["the data, or how it is tokenized"] = spool.sha256
+    found[DATA_HASH] = spool.sha256
     return json.loads(json.dumps(found, default=repr))
+
+
+def of_engine(facts: dict[str, Any]) -> dict[str, Any]:
+    return of_model(facts["model"]) | {"--dtype": facts["settings"]["dtype"]}
 
 
 def of_model(hashes: dict[str, Any]) -> dict[str, Any]:

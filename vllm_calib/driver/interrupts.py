@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 
 from vllm_calib.capture.exits import unclaimed_signals
-from vllm_calib.driver.worker_calls import Workers
+from vllm_calib.driver.feed import Feed
 
 
 @contextmanager
-def deferred_interrupts(workers: Workers) -> Iterator[threading.Event]:
+def deferred_interrupts(feed: Feed) -> Iterator[threading.Event]:
     """The event is set by the first signal. A second one raises KeyboardInterrupt at once."""
     asked = threading.Event()
 
@@ -29,10 +29,10 @@ def deferred_interrupts(workers: Workers) -> Iterator[threading.Event]:
         return
     before = {number: signal.signal(number, note) for number in unclaimed_signals()}
     try:
-        workers.call("shield", True)
+        feed.tell("shield", True)
         yield asked
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
         with suppress(Exception):  # the engine may be dead, and that is reported already
-            workers.call("shield", False)
+            feed.tell("shield", False)

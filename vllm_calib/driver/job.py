@@ -1,5 +1,6 @@
 """What a run is asked to do."""
 
+import importlib.util
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -54,14 +55,27 @@ class Job:
     """Where none of those is given: whether large state may wait for several chunks."""
     longest_context: int | None = None
     """A limit for models that have more, where max_model_len is not given."""
+    replicas: int | None = None
+    """Engines on Ray. None is one engine here, without Ray."""
+    ray_address: str | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, self.chunk_size, "--chunk-size")
         if self.source.most is not None:
             require_at_least(1, self.source.most, "--max-prompts")
+        if self.replicas is not None:
+            require_at_least(1, self.replicas, "--replicas")
+        elif self.ray_address:
+            raise CalibError("--ray-address needs --replicas")
         require_at_least(2, self.text_window, "--text-window")
         for name, chunks in self.checkpoint_every.items():
             require_at_least(0, chunks or 0, checkpoint_flag(name))
+
+    def require_ray(self) -> None:
+        if self.replicas is not None and importlib.util.find_spec("ray") is None:
+            raise CalibError(
+                "--replicas needs Ray: install with the extra, as `pip install .[ray]`"
+            )
 
     def settings(self, has_experts: bool) -> Settings:
         """The driver writes the files itself, so the engine gets no folder."""

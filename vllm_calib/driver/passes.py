@@ -8,25 +8,29 @@ from tqdm import tqdm
 
 from vllm_calib.data.prompts import Prompt
 from vllm_calib.defaults import GIB
-from vllm_calib.driver.checkpoints import COVARIANCE
 from vllm_calib.driver.loop import Loop
+from vllm_calib.driver.windows import plan_windows
 from vllm_calib.errors import CalibError
 from vllm_calib.store.layout import Layout
+from vllm_calib.store.run import Run
 
 
-def run_passes(loop: Loop, show_progress: bool) -> None:
+def run_passes(loop: Loop, earlier: Run | None, has_covariance: bool, show_progress: bool) -> None:
     checkpoints, progress, spool = loop.checkpoints, loop.progress, loop.spool
-    workers, passes = checkpoints.workers, 1
-    if workers:
-        workers.audit(progress.tokens, "after start-up")
-        passes = progress.pass_number - 1 + workers.describe()["passes"]
-    checkpoints.facts["settings"]["passes"] = passes
+    windows: list[list[str]] = [[]]
+    if has_covariance:
+        rooms = loop.feed.workers.call("covariance_room")
+        windows = plan_windows(rooms, progress.window, progress.done_sites)
+        _open(loop, windows[0])
+    if earlier:
+        checkpoints.restore(earlier)
+    if checkpoints.workers:
+        checkpoints.workers.audit(checkpoints.live_tokens, "after start-up")
+    checkpoints.facts["settings"]["passes"] = passes = progress.pass_number - 1 + len(windows)
     if passes > 1 and show_progress:
         print(f"The covariance does not fit at once: making {passes} passes", file=sys.stderr)
 
-    while True:
-        if workers:
-            progress.window = workers.describe()["sites"].get(COVARIANCE, [])
+    for following in [*windows[1:], None]:
         prompts: Iterable[Prompt] = spool
         # Until they end, requests count at their longest.
         total = spool.most_tokens - _unused_tokens(loop)
@@ -41,16 +45,20 @@ def run_passes(loop: Loop, show_progress: bool) -> None:
             smoothing=0,
             disable=not show_progress,
         ) as bar:
-            loop.run(prompts, bar)
-        checkpoints.commit(lambda: None, is_last=progress.pass_number == passes)
-        if progress.pass_number == passes or not workers:
+            loop.run(prompts, bar, is_last=following is None)
+        if following is None:
             return
         if loop.stop.is_set():
             raise KeyboardInterrupt
-        workers.call("next_window")
         progress.done_sites += progress.window
         progress.pass_number += 1
-        progress.sent = progress.ended_tokens = 0
+        progress.sent = progress.ended_tokens = checkpoints.handed_over = 0
+        _open(loop, following)
+
+
+def _open(loop: Loop, window: list[str]) -> None:
+    loop.progress.window = window
+    loop.feed.tell("open_window", window, loop.progress.pass_number > 1)
 
 
 def require_disk(layout: Layout, needed: int) -> None:

@@ -1,7 +1,7 @@
 """From a live engine to a run's files."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -28,40 +28,60 @@ def describe(config: Any) -> dict[str, Any]:
             "name": model.model,
             "architecture": model.architecture,
             "layers": model.get_total_num_hidden_layers(),
+            **_linear_attention(model.hf_text_config),
             **fingerprint(model.model, model.revision, config.load_config.download_dir),
         },
         "settings": {
             "device": config.device_config.device_type,
             "dtype": str(model.dtype).removeprefix("torch."),
+            "quantization": model.quantization,
             "kv_cache_dtype": config.cache_config.cache_dtype,
             "load_format": str(config.load_config.load_format),
             "max_model_len": model.max_model_len,
             "hf_overrides": model.hf_overrides if isinstance(model.hf_overrides, dict) else None,
         },
-        "data": {"name": "requests"},
+        "data": {"name": "requests", "engine": config.instance_id},
     }
 
 
-def add_all(workers: Workers, draft: Draft, facts: dict[str, Any]) -> None:
-    """Add what the workers hold, which must have passed the audit."""
+def _linear_attention(config: Any) -> dict[str, int]:
+    """llama.cpp reorders columns by these."""
+    names = "linear_num_key_heads", "linear_num_value_heads"
+    return {name: getattr(config, name) for name in names if hasattr(config, name)}
+
+
+def add_all(workers: Workers, draft: Draft, facts: dict[str, Any], base: Run | None = None) -> None:
+    """Add what the workers hold, which must have passed the audit, and what `base` holds."""
     found = workers.describe()
+    domains, first_tokens = found["domains"], found["first_tokens"]
+    if base is not None:
+        first_tokens.add(base.manifest["bos_token_id"])
+        for domain in base.manifest["domains"]:
+            domains[domain["name"]] += domain["tokens"]
     draft.facts = facts | {
         "model": facts["model"] | {"moe_layers": found["moe_layers"]},
         "settings": facts["settings"] | {"max_layer": found["max_layer"], **found["options"]},
-        "tokens": sum(tokens for _, tokens in found["domains"]),
-        "domains": [{"name": name, "tokens": tokens} for name, tokens in found["domains"]],
-        "bos_token_id": found["bos_token_id"],
+        "tokens": sum(domains.values()),
+        "domains": [{"name": name, "tokens": tokens} for name, tokens in domains.items()],
+        "bos_token_id": first_tokens.pop() if len(first_tokens) == 1 else None,
     }
-    add_statistics(workers, draft, found["sites"])
+    add_statistics(workers, draft, base)
 
 
-def add_statistics(workers: Workers, draft: Draft, sites_of: dict[str, list[str]]) -> None:
-    for name, sites in sites_of.items():
+def add_statistics(workers: Workers, draft: Draft, base: Run | None) -> None:
+    found = workers.describe()
+
+    def pieces(name: str, sites: list[str]) -> Iterable[bytes]:
+        if base is None and found["workers"] == 1:
+            return workers.only_file(name, sites)
+        return [workers.joined_file(name, sites, base.statistic(name) if base else {})]
+
+    for name, sites in found["sites"].items():
         if STATISTICS[name].large:
             for site in sites:
-                draft.add_part(name, site, workers.file(name, [site]))
+                draft.add_part(name, site, pieces(name, [site]))
         else:
-            draft.add(name, workers.file(name, sites))
+            draft.add(name, pieces(name, sites))
 
 
 def export_all(run: Run, layout: Layout) -> None:

@@ -12,11 +12,10 @@ from tqdm import tqdm
 from vllm_calib.data.files import Data
 from vllm_calib.data.prompts import Encoder
 from vllm_calib.data.spool import Spool
-from vllm_calib.defaults import REPLAY_KEY
 from vllm_calib.driver import engine, identity, record
-from vllm_calib.driver.checkpoints import COVARIANCE, Cadence, Checkpoints
+from vllm_calib.driver.checkpoints import Cadence, Checkpoints
 from vllm_calib.driver.engine_flags import parse_engine_flags
-from vllm_calib.driver.feed import Feed
+from vllm_calib.driver.feed import EngineFeed, Feed
 from vllm_calib.driver.interrupts import deferred_interrupts
 from vllm_calib.driver.job import Job, require_at_least
 from vllm_calib.driver.loop import Loop
@@ -24,11 +23,11 @@ from vllm_calib.driver.model_files import require_model
 from vllm_calib.driver.passes import require_disk, run_passes
 from vllm_calib.driver.trace_rows import think_tags
 from vllm_calib.driver.traces import Traces
-from vllm_calib.driver.worker_calls import Workers
 from vllm_calib.errors import CalibError
 from vllm_calib.export.gguf_names import require_known
 from vllm_calib.settings import Settings
 from vllm_calib.spelling import check_spelling
+from vllm_calib.statistics import COVARIANCE
 from vllm_calib.store import unfinished
 from vllm_calib.store.atomic import refuse_existing
 from vllm_calib.store.progress import Progress
@@ -50,6 +49,7 @@ def run_job(job: Job) -> Run:
     layout = job.layout
     check_spelling()
     _refuse_finished(job, None)
+    job.require_ray()
     data = Data(job.source)
     require_model(job.model, job.engine_args)
     with layout.locked(), ThreadPoolExecutor(2, "calib-ending") as background:
@@ -107,9 +107,6 @@ def _prepare(job: Job, data: Data) -> Prepared:
         spool = Spool(counted, job.layout.folder)
     found = identity.identify(job, settings, config, engine_args, spool)
 
-    if COVARIANCE in settings.capture:
-        extra = engine_args.get("additional_config") or {}
-        engine_args["additional_config"] = extra | {REPLAY_KEY: True}
     if generation.logits_top_k:
         engine_args.setdefault("max_logprobs", generation.logits_top_k)
     if generation.reasoning_budget is not None and (tags := think_tags(tokenizer)):
@@ -159,39 +156,48 @@ def _capture(
     if job.progress:
         print(f"Loading {job.model} for {spool.count:,} prompts", file=sys.stderr)
     with ExitStack() as stack:
-        stack.enter_context(settings.exported())
-        llm = stack.enter_context(
-            engine.started(
-                job.model, prepared.config, spool.longest, prepared.engine_args, background
-            )
-        )
-        facts = record.describe(llm.llm_engine.vllm_config)
+        feed = _feed(job, prepared, background, stack)
+        facts = feed.facts
         facts["model"]["name"] = job.model
         facts["settings"].update(asdict(generation), text_window=job.text_window)
         facts["data"] = prepared.data
-        facts["identity"] = identity.of_model(facts["model"]) | prepared.identity
+        facts["identity"] = identity.of_engine(facts) | prepared.identity
+        domains = spool.pooled_domains
         if earlier:
             identity.require_same(facts["identity"], earlier)
+            domains = [domain["name"] for domain in earlier.manifest.get("domains", ())] + domains
 
-        workers, size, traces = Workers.of(llm), 0, None
-        workers.call("drive", str(job.layout.folder.absolute()))
+        size, traces, has_covariance = 0, None, COVARIANCE in settings.capture
+        feed.tell("drive", str(job.layout.folder.absolute()), list(dict.fromkeys(domains)))
         if settings.capture:
-            size = workers.describe()["bytes"]
+            size = feed.workers.describe()["bytes"] // max(feed.replicas, 1)
             if not earlier:
                 require_disk(job.layout, size)
         if generation.max_new_tokens:
-            kinds = generation.logits_top_k, COVARIANCE in settings.capture
+            kinds = generation.logits_top_k, has_covariance
             traces = Traces(job.layout, progress, prepared.tokenizer, *kinds)
             stack.enter_context(closing(traces))
         cadence = Cadence(job.chunks_between_checkpoints(settings.capture), size)
         checkpoints = Checkpoints(
-            job.layout, workers if settings.capture else None, facts, progress, traces, cadence
+            job.layout, feed, bool(settings.capture), facts, progress, traces, cadence
         )
-        if earlier:
-            checkpoints.restore(earlier)
+        stop = stack.enter_context(deferred_interrupts(feed))
+        loop = Loop(feed, checkpoints, spool, job.chunk_size, stop)
+        run_passes(loop, earlier, has_covariance, job.progress)
 
-        # The engine adds the stop tokens of the model's generation_config.json by itself.
-        eos = getattr(prepared.tokenizer, "eos_token_id", None)
-        feed = Feed(llm, generation, [] if eos is None else [eos])
-        stop = stack.enter_context(deferred_interrupts(workers))
-        run_passes(Loop(feed, checkpoints, spool, job.chunk_size, stop), job.progress)
+
+def _feed(job: Job, prepared: Prepared, background: Executor, stack: ExitStack) -> Feed:
+    arguments = engine.sized_arguments(
+        prepared.config, prepared.spool.longest, prepared.engine_args
+    )
+    # The engine adds the stop tokens of the model's generation_config.json by itself.
+    eos = getattr(prepared.tokenizer, "eos_token_id", None)
+    sampling = job.generation, [] if eos is None else [eos]
+    if job.replicas is not None:
+        from vllm_calib.driver.cluster import started_replicas
+
+        launch = job.model, arguments, prepared.settings, *sampling
+        return stack.enter_context(started_replicas(job.replicas, job.ray_address, *launch))
+    stack.enter_context(prepared.settings.exported())
+    started = stack.enter_context(engine.started(job.model, arguments, background))
+    return EngineFeed(started, *sampling)

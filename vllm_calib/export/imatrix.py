@@ -29,9 +29,9 @@ def export_imatrix(run: Run, targets: Sequence[Path]) -> None:
     """Write each target in the format that its suffix names."""
     refuse_existing(*targets)
     model, data = run.manifest["model"], run.manifest["data"]
-    names = GgufNames(model["architecture"], model["layers"])
+    names = GgufNames(model)
     entries = {
-        tensor: Entry(fields["sums"], fields["counts"])
+        tensor: Entry(names.reordered(site, fields["sums"]), fields["counts"])
         for site, fields in run.statistic("imatrix").items()
         for tensor in names.of(site)
     }

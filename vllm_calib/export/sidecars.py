@@ -20,6 +20,7 @@ from vllm_calib.export.covariance import covariance_fields
 from vllm_calib.export.scratch import scratch_array
 from vllm_calib.statistics import has_sidecar
 from vllm_calib.store.atomic import atomic, refuse_existing
+from vllm_calib.store.combine import EMPTY_KEY
 from vllm_calib.store.run import Run
 
 
@@ -81,7 +82,7 @@ class Sidecars:
         self._save("wanda_scalar_row", **sizes, sigma_x_g_squared=means, token_counts=token_counts)
 
     def output_reservoir(self) -> None:
-        sites, seen = self.run.statistic("output-reservoir"), []
+        sites, seen, valid = self.run.statistic("output-reservoir"), [], []
         for index, layer in enumerate(self.layers):
             fields = sites[layer]
             if not index:
@@ -89,10 +90,11 @@ class Sidecars:
                 reservoir = scratch_array(self.folder, shape, ml_dtypes.bfloat16)
             reservoir[index] = fields["samples"]
             seen.append(fields["counts"])
+            valid.append((fields["keys"] != EMPTY_KEY).sum(1))
         self._table(
             "output_reservoir",
             reservoir=reservoir,
-            valid_count=np.minimum(seen, shape[2]),
+            valid_count=np.stack(valid),
             total_seen=np.stack(seen),
             max_tokens=shape[2],
         )

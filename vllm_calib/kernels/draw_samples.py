@@ -9,8 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-EMPTY = 2**63 - 1
-"""The key of a slot that holds nothing. Tokens' keys lie from 0 to just below it."""
+from vllm_calib.store.combine import EMPTY_KEY
 
 TILE_PAIRS = 2048
 
@@ -69,7 +68,7 @@ def draw_samples_triton(
         won,
         len(won),
         capacity,
-        EMPTY=EMPTY,
+        EMPTY=EMPTY_KEY,
         TOP_K=topk_ids.shape[1],
         SLOTS=triton.next_power_of_2(capacity),
         TILE_PAIRS=TILE_PAIRS,

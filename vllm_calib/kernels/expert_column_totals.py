@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_calib.kernels.columns import add_to, magnitudes, raise_to
-from vllm_calib.kernels.routing import Routing, load_pairs, real_experts
+from vllm_calib.kernels.routing import Routing, load_pairs, real_pairs
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -38,6 +38,9 @@ def _expert_column_totals_kernel(  # type: ignore[no-untyped-def]
     block = tl.program_id(0)
     if block * BLOCK_SIZE >= tl.load(padded_pairs):
         return
+    expert = tl.load(block_experts + block).to(tl.int64)
+    if expert < 0:
+        return
     columns = tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
     inside = columns < width
     total = tl.zeros((TILE_COLUMNS,), tl.float32)
@@ -61,7 +64,6 @@ def _expert_column_totals_kernel(  # type: ignore[no-untyped-def]
         seen += real.to(tl.int32)
     count = tl.sum(seen, 0)
     if count > 0:  # a padding row of NaN may be routed to an expert that does not exist
-        expert = tl.load(block_experts + block).to(tl.int64)
         places = expert * width + columns
         if squares is not None:
             add_to(squares + places, total, inside)
@@ -120,16 +122,16 @@ def expert_column_totals_torch(
     maxima: Tensor | None = None,
 ) -> None:
     tokens, top_k = routing.topk_ids.shape
-    real = row_mask[:tokens]
-    sizes = torch.where(real[:, None, None], x.reshape(tokens, -1, x.shape[1]), 0).float().abs_()
-    squared = sizes.double().square_().expand(-1, top_k, -1)
-    weights = torch.where(real[:, None], routing.topk_weights, 0).double().square_()
-    for choice, experts in enumerate(real_experts(routing.topk_ids, row_mask).T):
-        counts.index_add_(0, experts, real.long())
+    real, ids = real_pairs(routing.topk_ids, row_mask)
+    inputs = x.reshape(tokens, -1, x.shape[1]).expand(-1, top_k, -1)
+    weights = torch.where(real, routing.topk_weights, 0).double().square_()
+    for choice, experts in enumerate(ids.T):
+        sizes = torch.where(real[:, choice, None], inputs[:, choice], 0).float().abs_()
+        squared = sizes.double().square_()
+        counts.index_add_(0, experts, real[:, choice].long())
         if squares is not None:
-            squares.index_add_(0, experts, squared[:, choice])
+            squares.index_add_(0, experts, squared)
         if weighted_squares is not None:
-            weighted_squares.index_add_(0, experts, squared[:, choice] * weights[:, choice, None])
+            weighted_squares.index_add_(0, experts, squared * weights[:, choice, None])
         if maxima is not None:
-            rows = sizes.expand_as(squared)[:, choice]
-            maxima.scatter_reduce_(0, experts[:, None].expand_as(rows), rows, "amax")
+            maxima.scatter_reduce_(0, experts[:, None].expand_as(sizes), sizes, "amax")

@@ -1,6 +1,6 @@
 """Add the lower triangle of XᵀX over each expert's rows to that expert's sum.
 
-`experts` has an entry per pair: its expert, or len(counts) to leave it out. x has a row per
+`experts` has an entry per pair: its expert, or -1 or len(counts) to leave it out. x has a row per
 token, or per pair. Updates counts [experts] and triangles [experts, tiles, TILE, TILE], which
 holds the tiles on and below the diagonal, row by row. Rows of unequal length would spill the
 kernel's registers, so packing them waits until the sums are stored.
@@ -73,7 +73,7 @@ def gram_triangles_triton(x: Tensor, experts: Tensor, triangles: Tensor, counts:
 def gram_triangles_torch(x: Tensor, experts: Tensor, triangles: Tensor, counts: Tensor) -> None:
     side = triton.cdiv(x.shape[1], TILE)
     down, across = torch.tril_indices(side, side)
-    for expert in experts[experts < len(counts)].unique().tolist():
+    for expert in experts[(experts >= 0) & (experts < len(counts))].unique().tolist():
         rows = x[(experts == expert).nonzero().flatten() // (len(experts) // len(x))].float()
         rows = torch.nn.functional.pad(rows, (0, side * TILE - x.shape[1]))
         triangles[expert] += (rows.T @ rows).view(side, TILE, side, TILE)[down, :, across]

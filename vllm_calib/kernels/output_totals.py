@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vllm_calib.kernels.columns import magnitudes
 from vllm_calib.kernels.expert_epilogue import Epilogue
-from vllm_calib.kernels.routing import Routing, load_pairs, real_experts
+from vllm_calib.kernels.routing import Routing, load_pairs, real_pairs
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -37,6 +37,9 @@ def _output_totals_kernel(  # type: ignore[no-untyped-def]
     block = tl.program_id(0)
     if block * BLOCK_SIZE >= tl.load(padded_pairs):
         return
+    expert = tl.load(block_experts + block)
+    if expert < 0:
+        return
     slot = tl.arange(0, BLOCK_SIZE)
     pair, real = load_pairs(sorted_pairs, row_mask, block, slot, pairs, TOP_K, BLOCK_SIZE)
     groups = tl.load(domains + pair // TOP_K, mask=real, other=-1)
@@ -49,7 +52,6 @@ def _output_totals_kernel(  # type: ignore[no-untyped-def]
         largest = tl.max(tl.load(partial_maxima + partials, mask=present, other=0.0), 1)
         largest = magnitudes(tl.where(norm == norm, largest, norm))  # the epilogue's max drops NaN
 
-    expert = tl.load(block_experts + block)
     group = tl.max(groups, 0)
     while group >= 0:
         member = groups == group
@@ -105,10 +107,9 @@ def output_totals_torch(
     saliency: Tensor | None = None,
     maxima: Tensor | None = None,
 ) -> None:
-    tokens, top_k = routing.topk_ids.shape
-    real = row_mask[:tokens].repeat_interleave(top_k)
-    groups = torch.where(row_mask[:tokens], domains[:tokens], 0)[:, None]
-    places = (groups * counts.shape[1] + real_experts(routing.topk_ids, row_mask)).flatten()
+    real, experts = real_pairs(routing.topk_ids, row_mask)
+    groups = torch.where(real, domains[: len(real), None], 0)
+    real, places = real.flatten(), (groups * counts.shape[1] + experts).flatten()
     counts.view(-1).index_add_(0, places, real.long())
     if saliency is not None:
         assert epilogue.partial_squares is not None

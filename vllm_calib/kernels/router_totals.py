@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_calib.kernels.columns import add_to
-from vllm_calib.kernels.routing import real_experts
+from vllm_calib.kernels.routing import real_pairs
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -118,7 +118,7 @@ def router_totals_torch(
     rows, experts = logits.shape
     real = row_mask[:rows, None]
     groups = torch.where(real[:, 0], 2 * domains[:rows] + (positions[:rows] == 0), 0).long()
-    places = (groups[:, None] * experts + real_experts(topk_ids, row_mask)).flatten()
+    places = (groups[:, None] * experts + real_pairs(topk_ids, row_mask)[1]).flatten()
     counts.view(-1).index_add_(0, places, real.expand_as(topk_ids).flatten().long())
     if weights is not None:
         given = torch.where(real, topk_weights, 0).flatten().double()

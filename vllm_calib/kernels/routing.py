@@ -11,7 +11,8 @@ from torch import Tensor
 class Routing(NamedTuple):
     """The router's choices, and the grouping that vLLM made of them for its own GEMMs.
 
-    Pair `token * top_k + choice` goes to expert `topk_ids[token, choice]`.
+    Pair `token * top_k + choice` goes to expert `topk_ids[token, choice]`. Expert -1, here and
+    in block_experts, is another worker's.
     """
 
     topk_weights: Tensor
@@ -41,6 +42,7 @@ def load_pairs(  # type: ignore[no-untyped-def]
     return pair, tl.load(row_mask + pair // TOP_K, mask=pair < pairs, other=0) != 0
 
 
-def real_experts(topk_ids: Tensor, row_mask: Tensor) -> Tensor:
-    """Ids that are safe as indices: a padding row of NaN may be routed anywhere."""
-    return torch.where(row_mask[: len(topk_ids), None], topk_ids, 0).long()
+def real_pairs(topk_ids: Tensor, row_mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Which pairs count, and ids that are safe as indices: NaN may be routed anywhere."""
+    real = row_mask[: len(topk_ids), None] & (topk_ids >= 0)
+    return real, torch.where(real, topk_ids, 0).long()

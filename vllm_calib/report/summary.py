@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from vllm_calib.defaults import OTHER_DOMAINS
+from vllm_calib.export.gguf_names import UNCOVERED, has_uncovered
 from vllm_calib.sites import layer_of
 from vllm_calib.statistics import STATISTICS, has_sidecar
 from vllm_calib.store.layout import Layout
@@ -16,13 +17,7 @@ LISTED_EXPERTS = 12
 
 
 def summary(run: Run, layout: Layout) -> str:
-    data = run.manifest["data"]
-    lines = [f"Tokens:   {run.tokens:,} from {data['prompts']:,} prompts, each counted once"]
-    if data["truncated_rows"]:
-        limit = run.manifest["settings"]["max_model_len"] - 1
-        lines.append(f"Cut:      {data['truncated_rows']:,} rows, to their first {limit:,} tokens")
-    if data["skipped_rows"]:
-        lines.append(f"Skipped:  {data['skipped_rows']:,} empty rows")
+    lines = _source_lines(run) if "sources" in run.manifest else _data_lines(run)
     captured = run.manifest["statistics"]
     lines.append(f"Captured: {', '.join(captured) or 'no statistic'}")
     if (last := run.manifest["settings"].get("max_layer")) is not None:
@@ -35,11 +30,35 @@ def summary(run: Run, layout: Layout) -> str:
     lines += [f"{'' if index else 'Files:':10}{file}" for index, file in enumerate(files)]
     if "imatrix" in captured and last is None:
         imatrix = shlex.quote(str(layout.imatrix_gguf))
+        if has_uncovered(run.manifest["model"]["architecture"]):
+            lines.append(
+                f"No entry: {UNCOVERED}, which is small; the line below keeps it at 8 bits"
+            )
+            imatrix += f" --tensor-type {UNCOVERED}=q8_0"
         lines += [
             "Next, with the model converted by llama.cpp's convert_hf_to_gguf.py:",
             f"  llama-quantize --imatrix {imatrix} model.gguf model-Q4_K_M.gguf Q4_K_M",
         ]
     return "\n".join(lines)
+
+
+def _data_lines(run: Run) -> list[str]:
+    data = run.manifest["data"]
+    lines = [f"Tokens:   {run.tokens:,} from {data['prompts']:,} prompts, each counted once"]
+    if data["truncated_rows"]:
+        limit = run.manifest["settings"]["max_model_len"] - 1
+        lines.append(f"Cut:      {data['truncated_rows']:,} rows, to their first {limit:,} tokens")
+    if data["skipped_rows"]:
+        lines.append(f"Skipped:  {data['skipped_rows']:,} empty rows")
+    return lines
+
+
+def _source_lines(run: Run) -> list[str]:
+    sources = run.manifest["sources"]
+    return [f"Tokens:   {run.tokens:,} from {len(sources)} runs"] + [
+        f"          {source['weight']} x {source['tokens']:,} of {source['name']}"
+        for source in sources
+    ]
 
 
 def _was_generated(run: Run, path: Path) -> bool:

@@ -14,6 +14,7 @@ class Entry(NamedTuple):
     needs_experts: bool = True
     large: bool = False
     """Off by default, and stored one site to a file."""
+    by_domain: bool = False
     sidecar: bool = True
     options: tuple[str, ...] = ()
     """Those that say what it holds. The manifest records them."""
@@ -23,14 +24,17 @@ class Entry(NamedTuple):
         return f"VLLM_CALIB_CAPTURE_{self.variable}"
 
 
+COVARIANCE = "input-covariance"
 _INPUTS, _OUTPUTS = ("EXPERT", "EXPERT_MID"), ("EXPERT_UNWEIGHTED",)
 
 STATISTICS = {
     "imatrix": Entry("IMATRIX", "imatrix:Imatrix", _INPUTS, needs_experts=False, sidecar=False),
-    "reap-scores": Entry("REAP_SCORES", "reap:Reap", ("ROUTER", *_OUTPUTS)),
-    "routing-stats": Entry("ROUTING_STATS", "routing:RoutingStats", ("ROUTER",)),
-    "router-logits-stats": Entry("ROUTER_LOGITS_STATS", "router_logits:RouterLogits", ("ROUTER",)),
-    "per-expert-max": Entry("PER_EXPERT_MAX", "expert_max:ExpertMax", _OUTPUTS),
+    "reap-scores": Entry("REAP_SCORES", "reap:Reap", ("ROUTER", *_OUTPUTS), by_domain=True),
+    "routing-stats": Entry("ROUTING_STATS", "routing:RoutingStats", ("ROUTER",), by_domain=True),
+    "router-logits-stats": Entry(
+        "ROUTER_LOGITS_STATS", "router_logits:RouterLogits", ("ROUTER",), by_domain=True
+    ),
+    "per-expert-max": Entry("PER_EXPERT_MAX", "expert_max:ExpertMax", _OUTPUTS, by_domain=True),
     "wanda-scalar-row": Entry("WANDA_SCALAR_ROW", "wanda:Wanda", ("ROUTER", "EXPERT")),
     "absmax": Entry("ABSMAX", "absmax:Absmax", _INPUTS, needs_experts=False, sidecar=False),
     "output-reservoir": Entry(
@@ -47,7 +51,7 @@ STATISTICS = {
         large=True,
         options=("block_outputs_subset_size",),
     ),
-    "input-covariance": Entry(
+    COVARIANCE: Entry(
         "INPUT_COV",
         "covariance:Covariance",
         _INPUTS,
@@ -60,6 +64,11 @@ STATISTICS = {
 
 def has_sidecar(names: Iterable[str]) -> bool:
     return any(STATISTICS[name].sidecar for name in names if name in STATISTICS)
+
+
+def reads_experts(taps: Iterable[str]) -> bool:
+    """Whether any of these tap switches is inside the experts."""
+    return any(tap.startswith("EXPERT") for tap in taps)
 
 
 def checkpoint_flag(name: str) -> str:

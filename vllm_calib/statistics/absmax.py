@@ -13,6 +13,6 @@ class Absmax(Statistic):
         super().__init__(taps, options)
         for tap in taps.inputs():
             self.keep(tap, maxima="maxima")
-        for keys, values in taps.cached.values():
-            self.keep(keys, maxima="maxima")
-            self.keep(values, maxima="maxima")
+        for layer in taps.attention:
+            self.keep(layer.key, maxima="maxima")
+            self.keep(layer.value, maxima="maxima")

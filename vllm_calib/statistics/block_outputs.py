@@ -17,12 +17,15 @@ from vllm_calib.capture.step import Step
 from vllm_calib.errors import CalibError, one_line
 from vllm_calib.options import Options
 from vllm_calib.statistics.base import Site, Statistic
+from vllm_calib.store.combine import labelled
+from vllm_calib.store.shares import Place
 
 
 class BlockOutputs(Statistic):
     def __init__(self, taps: ModelTaps, options: Options) -> None:
         super().__init__(taps, options)
-        self.rows, self.subset = taps.rows, options.block_outputs_subset_size
+        self.subset = options.block_outputs_subset_size
+        self.rows = taps.moe[0].block_output.rows if taps.moe else taps.rows
         self.folder = options.output_dir or tempfile.gettempdir()
         self.latest: dict[str, Tensor] = {}
         self.files: dict[str, IO[bytes]] = {}
@@ -30,19 +33,21 @@ class BlockOutputs(Statistic):
         """The request and the position of each row in the files."""
         mask = self.rows.mask
         for tap in (layer.block_output for layer in taps.moe):
-            self.latest[tap.site] = mask.new_zeros(len(mask), tap.shape[1], dtype=taps.dtype)
             # The checksum is there for the audit, which cannot see a NaN in a file.
-            checksum = mask.new_zeros(1, dtype=torch.float64)
-            self.sites[tap.site] = Site(1, {"counts": tap.total("counts"), "checksum": checksum})
+            fields = {"counts": tap.total("counts"), "checksum": mask.new_zeros(1).double()}
+            if not tap.adds:
+                continue
+            self.sites[tap.site] = Site(1, fields, tap.share)
+            self.latest[tap.site] = mask.new_zeros(len(mask), tap.width, dtype=taps.dtype)
             tap.readers.append(partial(_copy, self.latest[tap.site]))
 
     def end_step(self, step: Step) -> None:
-        if step.numbers.min() >= self.subset:
+        if not self.sites or step.numbers.min() >= self.subset:
             return
-        wanted = self.rows.real()
+        wanted = self.rows.real() + self.rows.first
         wanted = wanted[step.numbers[wanted] < self.subset]
         self.labels.append(np.stack([step.numbers[wanted], step.positions[wanted]]))
-        index = torch.from_numpy(wanted).to(self.rows.mask.device)
+        index = torch.from_numpy(wanted - self.rows.first).to(self.rows.mask.device)
         for site, latest in self.latest.items():
             kept = latest[index]
             self.sites[site].fields["checksum"] += kept.sum(dtype=torch.float32)
@@ -50,21 +55,38 @@ class BlockOutputs(Statistic):
 
     def stored(self, site: str, domains: int) -> dict[str, Tensor]:
         numbers, positions = np.concatenate(self.labels, axis=1)
-        latest = self.latest[site]
-        spooled = np.memmap(self.files[site], np.uint8, "r").reshape(len(numbers), -1)
-        ordered = torch.from_numpy(spooled[np.lexsort([positions, numbers])])
         return {
-            "hidden_states": ordered.view(latest.dtype),
+            "hidden_states": self._rows(site, np.lexsort([positions, numbers])),
             "lengths": torch.from_numpy(np.bincount(numbers)),
         }
 
+    def part(self, site: str, domains: int) -> dict[str, Tensor]:
+        labels = torch.from_numpy(np.concatenate(self.labels, axis=1))
+        return {"hidden_states": self._rows(site, np.arange(labels.shape[1])), "labels": labels}
+
+    def place(self, site: str, field: str) -> Place:
+        return {}
+
     def restore(self, site: str, stored: dict[str, Tensor], tokens: int) -> None:
-        lengths = stored["lengths"].numpy()
-        numbers = np.repeat(np.arange(len(lengths)), lengths)
-        positions = np.arange(len(numbers)) - (lengths.cumsum() - lengths)[numbers]
-        self.labels = [np.stack([numbers, positions])]
-        self._append(site, stored["hidden_states"].view(torch.uint8).numpy())
+        rows = stored["hidden_states"].view(torch.uint8).numpy()
+        self.labels = [
+            labelled({"hidden_states": rows, "lengths": stored["lengths"].numpy()})["labels"]
+        ]
+        self._append(site, rows)
         self.sites[site].fields["counts"].fill_(tokens)
+
+    def clear(self) -> None:
+        super().clear()
+        self.labels = [self.labels[0][:, :0]]
+        while self.files:
+            self.files.popitem()[1].close()
+
+    def _rows(self, site: str, order: np.ndarray) -> Tensor:
+        latest = self.latest[site]
+        if not len(order):
+            return latest[:0]
+        spooled = np.memmap(self.files[site], np.uint8, "r").reshape(len(order), -1)
+        return torch.from_numpy(spooled[order]).view(latest.dtype)
 
     def _append(self, site: str, rows: np.ndarray) -> None:
         try:

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from vllm_calib.capture.model_taps import ModelTaps
-from vllm_calib.capture.step import Step
 from vllm_calib.capture.tap import ColumnTap
 from vllm_calib.defaults import GIB
 from vllm_calib.errors import CalibError
@@ -34,19 +33,21 @@ GPU_BUFFER_TOKENS = 16384
 
 
 class Matrices:
-    """One site. While its window is open, it has three views of the pool."""
+    """A worker's share of one site. While its window is open, it has three views of the pool."""
 
     def __init__(self, tap: ColumnTap, rows_per_token: int, tokens: int, dtype: torch.dtype):
         self.site, self.top_k, self.rows_per_token = tap.site, tap.rows_per_token, rows_per_token
-        experts, width = self.shape = tap.shape
+        self.share, self.mask = tap.whole, tap.rows.mask
+        experts, width = self.shape = self.share.experts.length, tap.width
         self.parts = [
             ((tokens * rows_per_token, width), dtype),
             ((tokens * self.top_k,), torch.int32),
             ((experts, *triangle_shape(width)), torch.float32),
         ]
         self.size = sum(_aligned(math.prod(shape) * kind.itemsize) for shape, kind in self.parts)
-        self.place = tap.rows.mask.new_full((2,), -1, dtype=torch.int64)
-        self.counts = tap.rows.mask.new_zeros(experts, dtype=torch.int64)
+        self.size = self.size if experts else 0
+        self.place = self.mask.new_full((2,), -1, dtype=torch.int64)
+        self.counts = self.mask.new_zeros(experts, dtype=torch.int64)
 
     def open(self, pool: Tensor) -> None:
         views = []
@@ -58,6 +59,7 @@ class Matrices:
         self.place.copy_(torch.tensor([view.storage_offset() for view in views[:2]]))
         self.experts.fill_(len(self.counts))
         self.sums.zero_()
+        self.counts.zero_()
 
     def close(self) -> None:
         self.place.fill_(-1)
@@ -73,26 +75,26 @@ class Covariance(Statistic):
     def __init__(self, taps: ModelTaps, options: Options) -> None:
         super().__init__(taps, options)
         self.mask, self.dtype = taps.rows.mask, taps.dtype
-        self.capacity = max(len(self.mask), GPU_BUFFER_TOKENS if self.mask.is_cuda else 0)
+        self.capacity = max(taps.most_rows, GPU_BUFFER_TOKENS if self.mask.is_cuda else 0)
         self.filled = 0
         self.filled_on_device = self.mask.new_zeros(1, dtype=torch.int64)
         self.pool: Tensor | None = None
-        self.windows: list[list[Matrices]] = []
-        """The first is open. Those that are done are gone."""
+        self.window: list[Matrices] = []
 
         wanted: list[tuple[ColumnTap, int]] = [(layer.gate_up, 1) for layer in taps.moe]
         if options.input_cov_down:
             wanted += [(layer.down, layer.top_k) for layer in taps.moe]
-        if options.input_cov_dense or not taps.moe:
+        if options.input_cov_dense or not taps.has_experts:
             wanted += [(tap, 1) for tap in taps.linear]
         self.matrices = []
         for tap, rows_per_token in sorted(wanted, key=lambda item: layer_of(item[0].site)):
             self.matrices.append(Matrices(tap, rows_per_token, self.capacity, self.dtype))
-            tap.readers.append(partial(self._append, self.matrices[-1].place))
+            tap.readers.append(partial(self._append, self.matrices[-1]))
 
     def allocate(self, budget: int, can_replay: bool) -> int:
         """Take at most this many bytes, and return how many. Call it before graph capture."""
-        sizes = [_size(layer) for layer in _by_layer(self.matrices)]
+        if not (sizes := [size for _, size in self.layers()]):
+            return 0
         needed = max(sizes) if can_replay else sum(sizes)
         if needed > budget:
             remedy = "" if can_replay else "use `vllm-calib run`, which makes several passes, or "
@@ -101,27 +103,32 @@ class Covariance(Statistic):
                 f"{'one layer' if can_replay else 'all layers'}, and has {budget / GIB:.3g}: "
                 f"{remedy}make room with --max-layer, --gpu-memory-utilization or --input-cov-gib"
             )
-        self.windows = _split(self.matrices, budget)
-        size = max(map(_size, self.windows))
+        size = max(sum(sizes[span]) for span in split_evenly(sizes, budget))
         self.pool = self.mask.new_empty(size, dtype=torch.uint8)
-        self._open_window()
+        if not can_replay:
+            self.open_window([matrices.site for matrices in self.matrices])
         return size
 
-    def next_window(self) -> None:
-        self.settle()
-        del self.windows[0]
-        self._open_window()
+    def layers(self) -> list[tuple[list[str], int]]:
+        """The sites of each decoder layer, and the bytes that this worker needs for them."""
+        groups = [list(group) for _, group in groupby(self.matrices, lambda m: layer_of(m.site))]
+        return [([m.site for m in group], sum(m.size for m in group)) for group in groups]
 
-    def reopen(self, window: list[str], done: list[str]) -> None:
-        """Go on with a checkpoint's window. What no longer fits of it is done again later."""
-        assert self.pool is not None
-        first = _split([m for m in self.matrices if m.site in window], len(self.pool))[0]
-        rest = [m for m in self.matrices if m.site not in done and m not in first]
-        self.windows = [first, *_split(rest, len(self.pool))]
-        self._open_window()
+    def open_window(self, sites: list[str]) -> None:
+        """Start these from zero, in the memory of those that were open."""
+        for matrices in self.window:
+            matrices.close()
+        self.window = [m for m in self.matrices if m.size and m.site in sites]
+        self.sites, self.filled, start = {}, 0, 0
+        for matrices in self.window:
+            assert self.pool is not None
+            matrices.open(self.pool[start:])
+            start += matrices.size
+            fields = {"sums": matrices.sums, "counts": matrices.counts}
+            self.sites[matrices.site] = Site(matrices.top_k, fields, matrices.share)
 
-    def begin_step(self, step: Step) -> None:
-        rows = len(step.positions)
+    def make_room(self, rows: int) -> None:
+        """Before each forward pass that may hold real rows, of this engine or another."""
         if self.filled + rows > self.capacity:
             self.settle()
         self.filled_on_device.fill_(self.filled)
@@ -129,7 +136,7 @@ class Covariance(Statistic):
 
     def settle(self) -> None:
         if self.filled:
-            for matrices in self.windows[0]:
+            for matrices in self.window:
                 matrices.flush(self.filled)
             self.filled = 0
 
@@ -143,42 +150,17 @@ class Covariance(Statistic):
         )
 
     def stored_bytes(self) -> int:
-        shapes = (matrices.shape for matrices in self.matrices)
+        shapes = (matrices.shape for matrices in self.matrices if matrices.share.restores)
         return sum(experts * width * (width + 1) // 2 * 4 for experts, width in shapes)
 
     def _width(self, site: str) -> int:
         return next(matrices.shape[1] for matrices in self.matrices if matrices.site == site)
 
-    def _open_window(self) -> None:
-        assert self.pool is not None
-        self.sites, start = {}, 0
-        for matrices in self.matrices:
-            matrices.close()
-        for matrices in self.windows[0]:
-            matrices.open(self.pool[start:])
-            start += matrices.size
-            fields = {"sums": matrices.sums, "counts": matrices.counts}
-            self.sites[matrices.site] = Site(matrices.top_k, fields)
-
-    def _append(self, place: Tensor, x: Tensor, topk_ids: Tensor | None = None) -> None:
-        if self.pool is not None:  # there is none yet while vLLM profiles its memory
+    def _append(self, to: Matrices, x: Tensor, topk_ids: Tensor | None = None) -> None:
+        if self.pool is not None and to.size:  # there is no pool while vLLM profiles its memory
             append = buffer_rows_triton if x.is_cuda else buffer_rows_torch
             pools = self.pool.view(self.dtype), self.pool.view(torch.int32)
-            append(x, topk_ids, self.mask, place, self.filled_on_device, *pools)
-
-
-def _by_layer(sites: list[Matrices]) -> list[list[Matrices]]:
-    return [list(group) for _, group in groupby(sites, lambda m: layer_of(m.site))]
-
-
-def _size(sites: list[Matrices]) -> int:
-    return sum(matrices.size for matrices in sites)
-
-
-def _split(sites: list[Matrices], budget: int) -> list[list[Matrices]]:
-    layers = _by_layer(sites)
-    spans = split_evenly([_size(layer) for layer in layers], budget) if layers else []
-    return [[matrices for layer in layers[span] for matrices in layer] for span in spans]
+            append(x, topk_ids, to.mask, to.place, self.filled_on_device, *pools)
 
 
 def _aligned(size: int) -> int:

@@ -14,31 +14,34 @@ import torch
 from torch import Tensor
 
 from vllm_calib.capture.model_taps import ModelTaps
+from vllm_calib.capture.rows import Rows
 from vllm_calib.capture.step import Step
-from vllm_calib.kernels.draw_samples import EMPTY, draw_samples_torch, draw_samples_triton
+from vllm_calib.kernels.draw_samples import draw_samples_torch, draw_samples_triton
 from vllm_calib.kernels.routing import Routing
 from vllm_calib.options import Options
 from vllm_calib.statistics.base import Site, Statistic
+from vllm_calib.store.combine import EMPTY_KEY
 
 
 class Reservoir(Statistic):
     def __init__(self, taps: ModelTaps, options: Options) -> None:
         super().__init__(taps, options)
         self.rows, self.seed = taps.rows, options.output_reservoir_seed
-        self.row_keys = torch.zeros_like(self.rows.mask, dtype=torch.int64)
         for layer in taps.moe:
-            shape = layer.experts, options.output_reservoir_cap
+            tap, keys = layer.output, self.rows.keys
+            shape = tap.share.experts.length, options.output_reservoir_cap
             fields = {
-                "samples": self.row_keys.new_zeros(*shape, layer.width, dtype=taps.output_dtype),
-                "keys": self.row_keys.new_full(shape, EMPTY),
-                "counts": self.row_keys.new_zeros(layer.experts),
+                "samples": keys.new_zeros(*shape, layer.width, dtype=taps.output_dtype),
+                "keys": keys.new_full(shape, EMPTY_KEY),
+                "counts": keys.new_zeros(shape[0]),
             }
-            self.sites[layer.site] = Site(layer.top_k, fields)
-            layer.output.requests.append(partial(self._draw, fields))
+            tap.requests.append(partial(_draw, tap.rows, fields))
+            if shape[0]:
+                self.sites[layer.site] = Site(layer.top_k, fields, tap.share)
 
     def begin_step(self, step: Step) -> None:
         salts = np.array([self._salt(request) for request in step.requests], dtype=np.uint64)
-        self.rows.fill(self.row_keys, random_keys(step.by_row(salts), step.positions))
+        self.rows.fill(self.rows.keys, random_keys(step.by_row(salts), step.positions))
 
     def stored(self, site: str, domains: int) -> dict[str, Tensor]:
         """In order of key, so that any first part of a sample is uniform too."""
@@ -47,12 +50,10 @@ class Reservoir(Statistic):
         experts = torch.arange(len(order), device=order.device)[:, None]
         return fields | {"keys": keys, "samples": fields["samples"][experts, order]}
 
-    def _draw(self, fields: dict[str, Tensor], routing: Routing) -> dict[str, Tensor]:
-        draw = draw_samples_triton if self.row_keys.is_cuda else draw_samples_torch
-        won = draw(
-            routing.topk_ids, self.rows.mask, self.row_keys, fields["keys"], fields["counts"]
-        )
-        return {"samples": fields["samples"].flatten(0, 1), "sample_rows": won}
+    def clear(self) -> None:
+        super().clear()
+        for site in self.sites.values():
+            site.fields["keys"].fill_(EMPTY_KEY)
 
     def _salt(self, request: Any) -> int:
         # The prompt is in it so that runs over different data are independent under one seed.
@@ -63,6 +64,12 @@ class Reservoir(Statistic):
             digest.update(np.array(prompt, dtype="<i4").tobytes())
             note.salt = int.from_bytes(digest.digest(), "little")
         return note.salt
+
+
+def _draw(rows: Rows, fields: dict[str, Tensor], routing: Routing) -> dict[str, Tensor]:
+    draw = draw_samples_triton if rows.keys.is_cuda else draw_samples_torch
+    won = draw(routing.topk_ids, rows.mask, rows.keys, fields["keys"], fields["counts"])
+    return {"samples": fields["samples"].flatten(0, 1), "sample_rows": won}
 
 
 def random_keys(salts: np.ndarray, positions: np.ndarray) -> np.ndarray:

@@ -137,7 +137,10 @@ def read_pieces(folder: Path, entry: Any) -> Iterator[bytes]:
 
 
 def _load(folder: Path, entry: Any) -> dict[str, Fields]:
-    content = b"".join(read_pieces(folder, entry))
+    return parse_sites(b"".join(read_pieces(folder, entry)))
+
+
+def parse_sites(content: bytes) -> dict[str, Fields]:
     arrays: Fields = {}
     # safetensors.numpy.load knows no bfloat16.
     for key, tensor in sorted(safetensors.deserialize(content), key=lambda item: item[0]):

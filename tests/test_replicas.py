@@ -1,0 +1,55 @@
+"""Engines on a local Ray, and the loss of one."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+import forked
+from signal_checks import assert_signals
+from trace_checks import FLAGS, assert_same_run, read_rows, trace_of, write_prompts
+from vllm_calib import CalibError
+from vllm_calib.driver.cluster import _resources
+
+# Each replica's engine then runs in its actor, which saves starting another process.
+QUICK = {"VLLM_ENABLE_V1_MULTIPROCESSING": 0}
+
+
+def kill_a_replica():
+    actors = [p for p in psutil.Process().children(True) if p.name().startswith("ray::Replica")]
+    assert len(actors) == 2
+    os.kill(actors[0].pid, signal.SIGKILL)
+
+
+@pytest.mark.cpu
+def test_two_replicas_with_one_killed_equal_one_device(chat_model, tmp_path, variables):
+    model, data = chat_model(True), write_prompts(tmp_path / "prompts.jsonl", 40)
+    words = "run", model, "--data", data, *FLAGS
+    assert forked.command(*words, "--out", tmp_path / "one").status == 0
+
+    def after_a_commit():
+        """At the second logit file after it, so that the replica has uncommitted answers."""
+        forked.on_write("os.rename", ".npz", 2, kill_a_replica)()
+
+    variables(QUICK)
+    found = forked.command(
+        *words,
+        *("--out", tmp_path / "two", "--replicas", 2, "--imatrix-checkpoint-every-chunks", 2),
+        before=forked.on_write("os.rename", ".ckpt", 1, after_a_commit),
+    )
+    assert found.status == 0, found.output
+    assert "was lost (its process ended). 1 go on" in found.output
+    assert "2 passes" in found.output
+    rows = read_rows(tmp_path / "two" / "calib.jsonl")
+    assert_signals(tmp_path / "two", trace_of(model, rows, True))
+    assert_same_run(tmp_path / "two", tmp_path / "one")
+
+
+def test_a_cluster_without_room_is_refused():
+    nodes = [
+        {"Alive": alive, "Resources": {"GPU": n}} for n, alive in [(3, True), (3, True), (8, False)]
+    ]
+    assert _resources(nodes, 2, 2)["num_gpus"] == 2
+    with pytest.raises(CalibError, match="room for 2 of the 3 replicas: each needs 2 GPUs"):
+        _resources(nodes, 3, 2)

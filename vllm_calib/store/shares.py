@@ -1,0 +1,59 @@
+"""Which part of a site one worker holds. A record holds whole sites, whatever the layout was."""
+
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """Evenly spaced indices into an axis of this size."""
+
+    start: int
+    stop: int
+    size: int
+    step: int = 1
+
+    @classmethod
+    def whole(cls, size: int) -> "Span":
+        return cls(0, size, size)
+
+    @classmethod
+    def part(cls, size: int, index: int, parts: int) -> "Span":
+        return cls(size * index // parts, size * (index + 1) // parts, size)
+
+    @property
+    def indices(self) -> slice:
+        return slice(self.start, self.stop, self.step)
+
+    @property
+    def length(self) -> int:
+        return len(range(self.start, self.stop, self.step))
+
+
+Place = dict[int, Span]
+"""Where an array lies in the whole one, by axis. It has all of any other axis."""
+
+
+def index_of(place: Place, dimensions: int) -> tuple[slice, ...]:
+    index = [slice(None)] * dimensions
+    for axis, span in place.items():
+        index[axis] = span.indices
+    return tuple(index)
+
+
+class Share(NamedTuple):
+    """Workers with equal shares see different rows, so their totals add up."""
+
+    experts: Span
+    """A dense site has one. A worker that has none leaves the site to others."""
+    columns: Span | None = None
+    restores: bool = True
+    """Of the workers with this share, the one that takes a checkpoint's totals."""
+
+    def place(self, field: str, expert_axis: int) -> Place:
+        if field == "counts" or self.columns is None:
+            return {expert_axis: self.experts}
+        return {expert_axis: self.experts, -1: self.columns}
+
+    @property
+    def first_column(self) -> int:
+        """Each range of columns counts the same rows. The record takes the first one's count."""
+        return self.columns.start if self.columns else 0
