@@ -57,14 +57,31 @@ def as_qwen3_5(model, folder):
     return folder
 
 
+def as_exact_in_fp8(source, folder):
+    """Unquantized, with weights that lose nothing when vLLM quantizes them on loading."""
+    tensors = load_file(source / "model.safetensors")
+    for name, weight in tensors.items():
+        if name.endswith(("_proj.weight", ".gate.weight")):
+            weight[0, 0] = 448 / 1024  # the largest, which sets the scale
+            weight.copy_((weight * 1024).clamp(-448, 448).to(FP8).float() / 1024)
+    transformers.AutoConfig.from_pretrained(source).save_pretrained(folder)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
 def as_fp8(source, folder, scheme):
-    """`static` has one scale a matrix and scalar input scales. `block` has one for 128 x 128."""
+    """`static` has one scale a matrix and scalar input scales. `block` has one for 128 x 128.
+
+    `compressed` is static, in the format of compressed-tensors.
+    """
+    if scheme == "on loading":
+        return as_exact_in_fp8(source, folder)
     tensors, plain = {}, load_file(source / "model.safetensors")
     for name, weight in plain.items():
         tensors[name] = weight
         if not name.endswith(("_proj.weight", "_mqa.weight")):
             continue
-        if scheme == "static":
+        if scheme != "block":
             # One scale for all, so that vLLM need not round again when it fuses them.
             scales = spread = tensors[f"{name}_scale"] = torch.tensor(2.0**-10)
             tensors[name.replace(".weight", ".input_scale")] = torch.tensor(2.0**-4)
@@ -85,6 +102,15 @@ def as_fp8(source, folder, scheme):
         config.quantization_config |= {
             "activation_scheme": "dynamic",
             "weight_block_size": [128] * 2,
+        }
+    if scheme == "compressed":
+        static = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
+        group = {"targets": ["Linear"], "weights": static, "input_activations": static}
+        config.quantization_config = {
+            "quant_method": "compressed-tensors",
+            "format": "float-quantized",
+            "config_groups": {"group_0": group},
+            "ignore": ["lm_head", *routers],
         }
     config.save_pretrained(folder)
     save_file(tensors, folder / "model.safetensors")

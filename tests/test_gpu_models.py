@@ -32,15 +32,19 @@ FLOAT32 = {
 # Their attention kernels take no float32.
 ROUNDED = {
     "deepseek_v3": ("deepseek_v3", None),
-    "qwen3_5_moe": ("qwen3_5_moe", None),
     "FP8 static": ("hunyuan_v1_moe", "static"),
+    "FP8 compressed": ("wide_experts", "compressed"),
+    "FP8 on loading": ("wide_experts", "on loading"),
     "FP8 block": ("wide_experts", "block"),
+    "qwen3_5_moe": ("qwen3_5_moe", None),
 }
 
 
 @pytest.fixture(scope="module")
-def runs(tiny, tmp_path_factory):
+def runs(tiny, tmp_path_factory, request):
     """Futures of each model and its findings. Engines start slowly, so they run side by side."""
+    chosen = (item.callspec.params for item in request.session.items if hasattr(item, "callspec"))
+    wanted = [params.get("case") for params in chosen]
     folder = tmp_path_factory.mktemp("gpu-models")
     variables = switches() | {"TRITON_F32_DEFAULT": "ieee", "VLLM_DISABLE_PYNCCL": 1}
     variables |= {"VLLM_ALLREDUCE_USE_SYMM_MEM": 0}
@@ -53,10 +57,15 @@ def runs(tiny, tmp_path_factory):
     with ThreadPoolExecutor(max(2, len(os.sched_getaffinity(0)) - 2)) as pool:
         futures = {}
         for case, (name, scheme) in ROUNDED.items():
+            if case not in wanted:
+                continue
             model = as_fp8(tiny(name), folder / scheme, scheme) if scheme else tiny(name)
             arguments = {"dtype": "bfloat16", "gdn_prefill_backend": "triton"}
+            arguments |= {"quantization": "fp8"} if case == "FP8 on loading" else {}
             futures[case] = pool.submit(launch, case, name, model, arguments)
         for case, (name, layout) in FLOAT32.items():
+            if case not in wanted:
+                continue
             futures[case] = pool.submit(
                 launch, case, name, tiny(name), {"dtype": "float32"} | layout
             )

@@ -25,14 +25,24 @@ TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_ma
 WINDOW, WINDOWS = 256, 2
 # The worst relative L2 error of a tensor. Rounding can send a token to another expert.
 TOLERANCES = {"dense": 0.0015, "expert input": 0.007, "expert down": 0.03}
+YARN = {"rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0}
+AS_LLAMA_CPP_NEEDS = {
+    "qwen3_moe": {"mlp_only_layers": []},
+    "mistral": {"sliding_window": None},
+    # DeepSeek-V2-Lite, which it knows by its depth. It ranks groups of experts as V3 does.
+    "deepseek_v2": {"num_hidden_layers": 27, "n_group": 1, "topk_group": 1}
+    | {"num_attention_heads": 1, "num_key_value_heads": 1, "moe_intermediate_size": 32},
+    "gpt_oss": {
+        "rope_scaling": YARN | {"original_max_position_embeddings": 4096, "truncate": True}
+    },
+}
 
 
 def tiny_checkpoint(name, folder):
     """With granite's tokenizer, since the converter takes only tokenizers that it knows."""
     tokenizer = Path(snapshot_download(GRANITE, allow_patterns=TOKENIZER_FILES))
-    # llama.cpp has no dense layers in Qwen3MoE, and no sliding window in Mistral.
-    changes = {"qwen3_moe": {"mlp_only_layers": []}, "mistral": {"sliding_window": None}}
-    tiny_models.save(name, folder, vocab_size=49155, num_hidden_layers=2, **changes.get(name, {}))
+    changes = {"vocab_size": 49155, "num_hidden_layers": 2} | AS_LLAMA_CPP_NEEDS.get(name, {})
+    tiny_models.save(name, folder, **changes)
     for file in TOKENIZER_FILES:
         shutil.copy(tokenizer / file, folder)
     return folder

@@ -22,12 +22,17 @@ def data(tmp_path):
 
 @pytest.mark.parametrize(
     ("scheme", "layout"),
-    [("static", {}), ("block", {"data_parallel_size": 2, "enable_expert_parallel": True})],
+    [
+        ("static", {}),
+        ("compressed", {}),
+        ("on loading", {"quantization": "fp8"}),
+        ("block", {"data_parallel_size": 2, "enable_expert_parallel": True}),
+    ],
 )
 def test_fp8(scheme, layout, tiny, data, tmp_path):
     model = as_fp8(tiny("wide_experts"), tmp_path / "model", scheme)
     run = calibrate(model, data, tmp_path / "run", **layout)
-    assert run.manifest["settings"]["quantization"] == "fp8"
+    assert run.manifest["settings"]["quantization"] in ("fp8", "compressed-tensors")
     assert_near_unrounded(tmp_path / "run", signal_oracle.trace(model, PROMPTS))
 
 

@@ -48,14 +48,16 @@ class LatentTaps:
         )
 
     def attach(self, layer: Any) -> None:
-        if self.latent.used or self.query.used or self.key.used:
+        self.used = self.latent.used, self.query.used, self.key.used  # plain, for torch.compile
+        if any(self.used):
             layer.calib_tap = self
 
     def __call__(self, queries: Tensor, latents: Tensor, rotary_keys: Tensor) -> None:
-        if self.latent.used:
+        takes_latents, takes_queries, takes_cache = self.used
+        if takes_latents:
             self.latent(latents)
-        if self.query.used:
+        if takes_queries:
             self.query(queries[..., : self.unrotated].flatten(1))
-        if self.key.used:
+        if takes_cache:
             self.key(rotary_keys.flatten(1))
             self.value(latents)

@@ -155,15 +155,15 @@ class Session:
         statistic.settle()
         read = statistic.part if is_part else statistic.stored
         found = {site: read(site, domains) for site in sites if site in statistic.sites}
-        self.transfer.offer(found)
+        self.transfer.offer(name, found)
         return {
             site: {field: list(statistic.place(site, field).items()) for field in fields}
             for site, fields in found.items()
             if is_part
         }
 
-    def read_file(self) -> bytes:
-        return self.transfer.next_piece()
+    def read_file(self, name: str) -> bytes:
+        return self.transfer.next_piece(name)
 
     def write_file(self, piece: bytes) -> None:
         self.transfer.incoming.append(piece)

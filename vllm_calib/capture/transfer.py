@@ -6,29 +6,32 @@ import safetensors.torch
 from torch import Tensor
 
 from vllm_calib.sites import by_site
-from vllm_calib.store.run import PIECE_BYTES
+
+PIECE_BYTES = 1 << 24
+"""Under 32 MiB, the allocator reuses its memory, and a running engine gets a step in between."""
 
 
 class Transfer(threading.local):
-    """One safetensors file at a time, for each thread."""
+    """For each thread: a safetensors file of each statistic going out, and one coming in."""
 
     def __init__(self) -> None:
-        self.outgoing = memoryview(b"")
+        self.outgoing: dict[str, memoryview] = {}
         self.incoming: list[bytes] = []
 
-    def offer(self, sites: dict[str, dict[str, Tensor]]) -> None:
+    def offer(self, name: str, sites: dict[str, dict[str, Tensor]]) -> None:
         tensors = {
             f"{site}.{field}": tensor.cpu()
             for site, fields in sites.items()
             for field, tensor in fields.items()
         }
-        self.outgoing = memoryview(safetensors.torch.save(tensors))
+        self.outgoing[name] = memoryview(safetensors.torch.save(tensors))
 
-    def next_piece(self) -> bytes:
+    def next_piece(self, name: str) -> bytes:
         """Empty at the end."""
-        piece = bytes(self.outgoing[:PIECE_BYTES])
-        self.outgoing = self.outgoing[PIECE_BYTES:] or memoryview(b"")
-        return piece
+        left = self.outgoing.pop(name, memoryview(b""))
+        if len(left) > PIECE_BYTES:
+            self.outgoing[name] = left[PIECE_BYTES:]
+        return bytes(left[:PIECE_BYTES])
 
     def received(self) -> dict[str, dict[str, Tensor]]:
         content, self.incoming = b"".join(self.incoming), []

@@ -7,10 +7,14 @@ from torch import Tensor
 from vllm import _custom_ops
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe import utils
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsConfig,
+)
 from vllm.platforms import PlatformEnum
 
 FP8 = torch.float8_e4m3fn
 LARGEST = torch.finfo(FP8).max
+FIRST_WITH_FP8 = 89
 
 
 def install() -> None:
@@ -18,6 +22,9 @@ def install() -> None:
     utils.per_token_group_quant_fp8 = _quantize_groups
     linear._POSSIBLE_FP8_KERNELS[PlatformEnum.CPU] = [TorchLinear]
     linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU] = [TorchBlockLinear]
+    CompressedTensorsConfig._check_scheme_supported = staticmethod(
+        lambda capability, error=True, match_exact=False: capability == FIRST_WITH_FP8
+    )
 
 
 def dequantized(values: Tensor, scales: Tensor | None) -> Tensor:

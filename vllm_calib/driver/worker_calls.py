@@ -83,16 +83,18 @@ class Workers:
         }
 
     def only_file(self, statistic: str, sites: list[str]) -> Iterator[bytes]:
-        """Some sites of a statistic from an only worker, as the pieces of a safetensors file."""
+        """Some sites of a statistic from an only worker, as the pieces of a safetensors file.
+
+        They are copied now, so the engine may go on before the pieces are read.
+        """
         self.call("open_file", statistic, sites, False)
-        while piece := self.call("read_file")[0]:
-            yield piece
+        return iter(lambda: self.call("read_file", statistic)[0], b"")
 
     def joined_file(self, statistic: str, sites: list[str], base: Mapping[str, Fields]) -> bytes:
         """The same from any number of workers, and added to what a record has of them."""
         places = self.call("open_file", statistic, sites, True)
         files = [bytearray() for _ in places]
-        while any(pieces := self.call("read_file")):
+        while any(pieces := self.call("read_file", statistic)):
             for file, piece in zip(files, pieces, strict=True):
                 file += piece
         totals = defaultdict[str, Total](Total)

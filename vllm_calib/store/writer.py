@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -34,11 +35,16 @@ class Draft:
         self.facts: dict[str, Any] = {}
         self.statistics: dict[str, Any] = {}
         self.progress: dict[str, Any] = {}
+        self.unwritten: dict[str, Iterable[bytes]] = {}
         self.size = 0
 
     def add(self, name: str, pieces: Iterable[bytes]) -> None:
-        """A whole statistic, as the pieces of a safetensors file."""
-        self.statistics[name] = self._write(name, "safetensors", pieces)
+        """A whole statistic, as the pieces of a safetensors file. They are read at the commit."""
+        self.statistics[name], self.unwritten[name] = None, pieces
+
+    def write_rest(self) -> None:
+        for name, pieces in self.unwritten.items():
+            self.statistics[name] = self._write(name, "safetensors", pieces)
 
     def add_part(self, name: str, site: str, pieces: Iterable[bytes]) -> None:
         """One site of a large statistic."""
@@ -58,9 +64,11 @@ class Draft:
 
     def _write(self, stem: str, suffix: str, pieces: Iterable[bytes]) -> dict[str, str]:
         name, digest = f"{stem}{self.infix}.{suffix}", hashlib.sha256()
-        with (self.folder / name).open("wb") as file:
-            for piece in pieces:
-                digest.update(piece)
+        with (self.folder / name).open("wb") as file, ThreadPoolExecutor(1) as hasher:
+            hashed = hasher.submit(digest.update, b"")
+            for piece in pieces:  # each is hashed while it is written, and while the next arrives
+                hashed.result()
+                hashed = hasher.submit(digest.update, piece)
                 self.size += file.write(piece)
         return {"file": name, "sha256": digest.hexdigest()}
 
@@ -77,12 +85,14 @@ def write_record(path: Path, replacing: Run | None = None, is_last: bool = True)
             folder.mkdir()
             draft = Draft(folder, 0, is_last)
             yield draft
+            draft.write_rest()
             _write_manifest(draft.manifest(), folder / MANIFEST)
     else:
         draft = Draft(path, replacing.manifest["commit"] + 1, is_last)
         with writing(path):
             try:
                 yield draft
+                draft.write_rest()
                 sync(path)
                 _write_manifest(replacing.manifest, path / PREVIOUS)
                 _write_manifest(draft.manifest(), path / MANIFEST)
