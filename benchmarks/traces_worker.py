@@ -1,14 +1,15 @@
-"""The worker for traces.py. It seeds the weights, and notes when its first request runs."""
+"""The worker for traces.py. It seeds the weights, and holds its first request until told."""
 
 import time
 from pathlib import Path
 from typing import Any
 
+import torch
 from vllm.v1.worker.gpu_worker import Worker
 
+from traces import EOS, GO, READY
 from yardstick import WorkerCalls
 
-EOS = 2
 EOS_SCALE = 1.68
 """Makes EOS the likeliest of 151,936 random logits about once in 250 tokens."""
 
@@ -18,10 +19,14 @@ class SeededWorker(WorkerCalls, Worker):
         super().load_model(**keywords)
         self.seed_weights()
         self.model_runner.get_model().lm_head.weight.data[EOS] *= EOS_SCALE
-        self.note: Path | None = Path(self.model_config.model, "first-step")
+        self.is_held = True
 
     def execute_model(self, *arguments: Any) -> Any:
-        if self.note is not None:
-            self.note.write_text(str(time.time()))
-            self.note = None
+        if self.is_held:
+            self.is_held, folder = False, Path(self.model_config.model)
+            (folder / READY).write_text(
+                torch.cuda.get_device_name() if torch.cuda.is_available() else ""
+            )
+            while not (folder / GO).exists():
+                time.sleep(0.005)
         return super().execute_model(*arguments)

@@ -17,13 +17,14 @@ def main(model, out, arguments):
     capturing = any(k.startswith("VLLM_CALIB_CAPTURE") and v == "1" for k, v in os.environ.items())
     listening = "worker_extension_cls" in arguments
     worker = arguments.get("worker_cls", "")
+    batches = getattr(traffic, arguments.pop("traffic", "batches"))()
     found = {"version": vllm.__version__}
     with traffic.engine(model, **arguments) as llm:
         if capturing:
             found["at_start"], *_ = llm.collective_rpc("calib_call", args=("audit",))
         if listening:
             llm.collective_rpc("listen")
-        found["results"] = traffic.send(llm)
+        found["results"] = traffic.send(llm, batches)
         if listening:
             llm.collective_rpc("save_heard", args=(str(out / "heard.pt"),))
         if capturing and "VLLM_CALIB_OUTPUT_DIR" not in os.environ:

@@ -92,9 +92,7 @@ def test_a_full_disk_and_then_a_damaged_checkpoint(words, unbroken, copy):
     def fill():
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, resource.RLIM_INFINITY))
 
-    result = command(
-        *words(copy, "--resume"), before=on_write("open", "imatrix.5.safetensors", 1, fill)
-    )
+    result = command(*words(copy, "--resume"), before=on_write("open", ".5.safetensors", 1, fill))
     assert result.status == 1
     assert f"cannot write {copy}/calib.imatrix.ckpt: File too large" in result.output
     assert "--resume" in result.output

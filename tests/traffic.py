@@ -63,6 +63,13 @@ def short_batches():
     ]
 
 
+def varied_batches():
+    """With many more different tokens, over which rounding averages out. Answers repeat theirs."""
+    rng = random.Random(1)
+    prompts = [rng.choices(range(VOCABULARY), k=rng.randrange(60, 150)) for _ in range(40)]
+    return [*batches(), [(prompt, {"max_tokens": 1}) for prompt in prompts]]
+
+
 def domain(prompt):
     return ("code", "math", "prose")[len(prompt) % 3]
 

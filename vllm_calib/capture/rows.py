@@ -30,21 +30,17 @@ class Rows:
         Async scheduling runs a step before the host knows the last step's tokens, so a stop
         token gets a forward pass. Only the device can tell in time.
         """
-        rows, stops = [], []
-        ends, last_rows = step.starts + step.lengths, step.lengths.cumsum() - 1
-        for request, end, row in zip(step.requests, ends.tolist(), last_rows.tolist(), strict=True):
-            sampling = request.sampling_params
-            if end - request.num_prompt_tokens < max(sampling.min_tokens, 1):
-                continue
-            tokens = [sampling.eos_token_id, *(sampling.stop_token_ids or ())]
-            if tokens := [token for token in tokens if token is not None]:
-                rows.append(row)
-                stops.append(tokens)
-        if rows:
-            most = max(map(len, stops))
-            table = self._upload(np.array([row + [-1] * (most - len(row)) for row in stops]))
-            index = self._upload(np.array(rows))
-            self.mask[index] &= (input_ids[index, None] != table).all(1)
+        notes = [request.calib for request in step.requests]
+        kinds: dict[tuple[int, ...], int] = {}  # most requests have the same
+        kind = np.array([kinds.setdefault(note.stop_tokens, len(kinds)) for note in notes])
+        may_stop = step.starts + step.lengths >= np.array([note.stoppable_from for note in notes])
+        if (most := max(map(len, kinds))) and may_stop.any():
+            stops = np.array([[*tokens, *[-1] * (most - len(tokens))] for tokens in kinds])
+            table = self._upload(
+                np.column_stack([step.lengths.cumsum() - 1, stops[kind]])[may_stop]
+            )
+            index = table[:, 0]
+            self.mask[index] &= (input_ids[index, None] != table[:, 1:]).all(1)
 
     def clear(self) -> None:
         self.mask.zero_()

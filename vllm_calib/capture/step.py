@@ -30,6 +30,9 @@ class Note:
     """A resumed request's prompt goes on with the answer so far. This is its own length."""
     salt: int | None = None
     """For the reservoir."""
+    stop_tokens: tuple[int, ...] = ()
+    stoppable_from: int = 0
+    """With this many tokens or more, its last can have ended it."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,11 @@ class Requests:
         self.live = runner.requests
         for request in self.live.values():  # in order of arrival, which the batch is not
             if request.calib is None:
-                request.calib = self._note(request)
+                request.calib = note = self._note(request)
+                sampling = request.sampling_params
+                stops = {sampling.eos_token_id, *(sampling.stop_token_ids or ())} - {None}
+                note.stop_tokens = tuple(sorted(stops))
+                note.stoppable_from = request.num_prompt_tokens + max(sampling.min_tokens, 1)
                 self.count += 1
                 self.first_tokens.add((request.prompt_token_ids or [None])[0])
         requests = [runner.requests[name] for name in runner.input_batch.req_ids]

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -64,11 +63,9 @@ class Draft:
 
     def _write(self, stem: str, suffix: str, pieces: Iterable[bytes]) -> dict[str, str]:
         name, digest = f"{stem}{self.infix}.{suffix}", hashlib.sha256()
-        with (self.folder / name).open("wb") as file, ThreadPoolExecutor(1) as hasher:
-            hashed = hasher.submit(digest.update, b"")
-            for piece in pieces:  # each is hashed while it is written, and while the next arrives
-                hashed.result()
-                hashed = hasher.submit(digest.update, piece)
+        with (self.folder / name).open("wb") as file:
+            for piece in pieces:
+                digest.update(piece)
                 self.size += file.write(piece)
         return {"file": name, "sha256": digest.hexdigest()}
 
