@@ -1,5 +1,7 @@
 """Several workers on the CPU, each in its own process, against the oracle of one device."""
 
+import itertools
+import os
 import random
 import signal
 
@@ -12,7 +14,8 @@ from processes import write_jsonl
 from signal_checks import SWITCHES, assert_signals, switches
 from tiny_models import VOCABULARY
 from trace_checks import FLAGS, assert_same_run, read_rows, trace_of, write_prompts
-from vllm_calib import calibrate, save_run
+from vllm_calib import calibrate, open_run, save_run
+from vllm_calib.driver.windows import plan_windows
 from vllm_calib.store.layout import Layout
 from vllm_calib.store.unfinished import last_good_checkpoint
 
@@ -74,14 +77,34 @@ def test_data_parallel_engines(name, layout, tiny, tmp_path, variables):
     assert len(run.manifest["statistics"]) == (3 if name == "llama" else len(SWITCHES))
 
 
+def test_windows_fit_every_worker_and_cover_each_layer_once():
+    rng = random.Random(0)
+    for _ in range(200):
+        rooms, sites = [], []
+        for stage in range(rng.randint(1, 3)):
+            names = [[f"{stage}.{n}.a", f"{stage}.{n}.b"] for n in range(rng.randrange(6))]
+            sites += names
+            for _ in range(rng.randint(1, 3)):
+                rooms.append((rng.randint(9, 30), [(pair, rng.randrange(10)) for pair in names]))
+        states = {"done": [], "begun": [], "left": []}
+        for pair in sites:
+            states[rng.choice(list(states))] += pair
+        windows = plan_windows(rooms, states["begun"], states["done"])
+        planned = [site for window in windows for site in window]
+        assert sorted(planned) == sorted(states["begun"] + states["left"])
+        assert not states["begun"] or set(windows[0]) <= set(states["begun"])
+        for window, (room, layers) in itertools.product(windows, rooms):
+            assert sum(size for pair, size in layers if pair[0] in window) <= room
+
+
 def test_a_run_resumes_on_other_layouts(chat_model, tmp_path):
     model, data = chat_model(True), write_prompts(tmp_path / "prompts.jsonl", 15)
 
-    def command(name, *layout, fatal_commit=0):
+    def command(name, *layout, fatal_commit=0, end=forked.kill, status=-signal.SIGKILL):
         words = "run", model, "--data", data, "--out", tmp_path / name, "--resume", *FLAGS, *layout
-        dying = forked.on_write("os.rename", "manifest.json", fatal_commit, forked.kill)
+        dying = forked.on_write("os.rename", "manifest.json", fatal_commit, end)
         found = forked.command(*words, "--input-cov-down", before=dying)
-        assert found.status == (-signal.SIGKILL if fatal_commit else 0), found.output
+        assert found.status == (status if fatal_commit else 0), found.output
 
     def progress():
         return last_good_checkpoint(Layout(tmp_path / "moved"))[1]
@@ -89,7 +112,10 @@ def test_a_run_resumes_on_other_layouts(chat_model, tmp_path):
     command("unbroken", "--input-cov-gib", 1)
     command("moved", "-tp", 2, fatal_commit=2)
     assert any(request.answer for request in progress().open.values())
-    command("moved", "-dp", 2, "--enable-expert-parallel", fatal_commit=2)
+    ctrl_c = {"end": lambda: os.killpg(0, signal.SIGINT), "status": 130}
+    commit = open_run(Layout(tmp_path / "moved").checkpoint).manifest["commit"]
+    command("moved", "-dp", 2, "--enable-expert-parallel", fatal_commit=1, **ctrl_c)
+    assert open_run(Layout(tmp_path / "moved").checkpoint).manifest["commit"] == commit + 2
     command("moved", "-tp", 2, "--input-cov-gib", 0.003, fatal_commit=5)
     assert progress().pass_number == 2
     command("moved", "-pp", 2, "--input-cov-gib", 0.01)

@@ -2,6 +2,9 @@
 
 import os
 import signal
+import subprocess
+import sys
+import time
 
 import psutil
 import pytest
@@ -44,6 +47,29 @@ def test_two_replicas_with_one_killed_equal_one_device(chat_model, tmp_path, var
     rows = read_rows(tmp_path / "two" / "calib.jsonl")
     assert_signals(tmp_path / "two", trace_of(model, rows, True))
     assert_same_run(tmp_path / "two", tmp_path / "one")
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_a_cluster_of_tensor_parallel_replicas_resumes_a_run(chat_model, tmp_path, variables):
+    """Their engines have processes of their own, which must end with the run."""
+    variables({"RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0})
+    model, data = chat_model(True), write_prompts(tmp_path / "prompts.jsonl", 30)
+    words = "run", model, "--data", data, "--out", tmp_path / "run", "--resume", *FLAGS
+    dying = forked.on_write("os.rename", "manifest.json", 2, forked.kill)
+    assert forked.command(*words, before=dying).status == -signal.SIGKILL
+
+    start = "import ray, sys; print(ray.init(include_dashboard=False)['gcs_address'], flush=True)"
+    pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", f"{start}; sys.stdin.read()"], **pipes) as head:
+        address = head.stdout.readline().decode().strip()
+        assert address.startswith("127.0.0.1:")
+        found = forked.command(*words, "--replicas", 2, "--ray-address", address, "-tp", 2)
+        assert found.status == 0, found.output
+        time.sleep(15)
+        assert not [p for p in psutil.Process(head.pid).children(True) if "VLLM" in p.name()]
+    rows = read_rows(tmp_path / "run" / "calib.jsonl")
+    assert_signals(tmp_path / "run", trace_of(model, rows, True))
 
 
 def test_a_cluster_without_room_is_refused():

@@ -27,10 +27,11 @@ pytestmark = pytest.mark.cpu
 PROMPTS = [[1, *range(40, 90)], [1, 9], [1, *range(200, 230)]]
 TOKENS = sum(map(len, PROMPTS))
 SCRIPT = f"""
-import sys, time
+import json, sys, time
 from vllm import LLM, SamplingParams
 
-llm = LLM(sys.argv[1], skip_tokenizer_init=True, max_num_batched_tokens=32)
+layout = json.loads(sys.argv[3])
+llm = LLM(sys.argv[1], skip_tokenizer_init=True, max_num_batched_tokens=32, **layout)
 requests = [dict(prompt_token_ids=ids) for ids in {PROMPTS}], SamplingParams(max_tokens=1)
 llm.generate(*requests)
 print("ready", flush=True)
@@ -72,9 +73,10 @@ def committed(folder):
 @pytest.fixture
 def script(tiny, tmp_path):
     @contextmanager
-    def start(then, **variables):
+    def start(then, layout=None, **variables):
         log, variables["VLLM_CALIB_OUTPUT_DIR"] = tmp_path / "log", tmp_path / "run"
-        with process("-c", SCRIPT, tiny("qwen3_moe"), then, log=log, **variables) as running:
+        words = tiny("qwen3_moe"), then, json.dumps(layout or {})
+        with process("-c", SCRIPT, *words, log=log, **variables) as running:
             wait_for(lambda: "ready" in log.read_text(), running)
             yield running
 
@@ -98,6 +100,15 @@ def test_a_script_writes_everything_as_it_ends(ending, other_process, script, tr
     assert_signals(tmp_path / "run", trace)
     assert (tmp_path / "run/calib.imatrix.gguf").exists()
     assert open_run(tmp_path / "run").manifest["bos_token_id"] == 1
+
+
+def test_several_workers_commit_together_and_outlive_a_signal(script, trace, tmp_path):
+    variables = switches() | {"VLLM_CALIB_COMMIT_SECONDS": 0.2}
+    with script("idle", {"tensor_parallel_size": 2}, **variables) as running:
+        wait_for(lambda: committed(tmp_path / "run") == TOKENS, running)
+        os.killpg(running.pid, signal.SIGTERM)
+        assert running.wait(120) == 143
+    assert_signals(tmp_path / "run", trace)
 
 
 def test_sigterm_in_the_middle_of_a_step(script, tmp_path):
