@@ -1,1 +1,1 @@
-VERSION = "0.21.0+calib.2"
+VERSION = "0.21.0+calib.3"
