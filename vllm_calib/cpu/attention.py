@@ -65,10 +65,17 @@ class TorchAttention(CPUAttentionBackendImpl):
         # Beside linear attention the cache has other strides, and cannot be viewed as flat slots.
         rows, size = batch.num_actual_tokens, kv_cache.shape[2]
         slots = batch.slot_mapping[:rows]
-        kv_cache[:, slots // size, slots % size] = torch.stack([key[:rows], value[:rows]])
+        new, in_fp8 = torch.stack([key[:rows], value[:rows]]), kv_cache.dtype == torch.uint8
+        if in_fp8:
+            scales = torch.stack([layer._k_scale, layer._v_scale]).view(2, 1, -1, 1)
+            new = (new / scales).clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+        kv_cache[:, slots // size, slots % size] = new
 
         for span, slots in requests_of(batch, size):
-            keys, values = kv_cache[:, slots // size, slots % size]
+            held = kv_cache[:, slots // size, slots % size]
+            if in_fp8:
+                held = (held.view(torch.float8_e4m3fn).float() * scales).to(query.dtype)
+            keys, values = held
             reach = self.sliding_window[0]
             output[span] = attend(query[span], keys, values, self.scale, reach, self.sinks)
         return output

@@ -69,8 +69,12 @@ class TorchCpuPlatform(CpuPlatform):
     def check_and_update_config(cls, config: Any) -> None:
         """Replaces the parent's, which preloads libraries and binds threads for its own kernels."""
         cache, parallel = config.cache_config, config.parallel_config
-        if cache.cache_dtype != "auto":
-            raise CalibError(f"the CPU engine has no {cache.cache_dtype} KV cache")
+        # A checkpoint's own scheme reaches cache_dtype only once the model is built.
+        kind = "fp8" if getattr(config.quant_config, "kv_cache_scheme", None) else cache.cache_dtype
+        if kind != "auto" and (kind not in ("fp8", "fp8_e4m3") or config.model_config.use_mla):
+            raise CalibError(f"the CPU engine has no {kind} KV cache for this model")
+        if config.quant_config is not None and config.kernel_config.moe_backend == "auto":
+            config.kernel_config.moe_backend = "triton"  # the one whose kernels have twins here
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_calib.cpu.worker.TorchCpuWorker"
         config.scheduler_config.async_scheduling = False  # it needs CUDA streams
