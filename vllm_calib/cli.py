@@ -7,9 +7,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from vllm_calib import command
+from vllm_calib import command, stored_commands
 from vllm_calib.defaults import CHUNK_SIZE, TEXT_WINDOW
-from vllm_calib.errors import CalibError
 from vllm_calib.options import FLAGS, Options, flag
 from vllm_calib.settings import Selection
 from vllm_calib.statistics import STATISTICS
@@ -42,8 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     if rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    action = _merge if arguments.command == "merge" else _export
-    return command.exit_status(parser.prog, lambda: action(arguments))
+    return command.exit_status(parser.prog, lambda: arguments.action(arguments))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -96,32 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--hf-token", "--hf_token", nargs="?", const=True, help=argparse.SUPPRESS)
     run.add_argument("--load-format", "--load_format", help=argparse.SUPPRESS)
 
-    merge = commands.add_parser(
-        "merge", help="add up runs of one model over different data", allow_abbrev=False
-    )
-    merge.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder")
-    merge.add_argument(
-        "--out", metavar="RUN", type=Path, required=True, help="the folder to write to"
-    )
-    merge.add_argument(
-        "--weights",
-        metavar="W",
-        nargs="+",
-        help="how many times each run's tokens count, such as 1,3 (default: once)",
-    )
-
-    export = commands.add_parser(
-        "export", help="write a stored run in another tool's format", allow_abbrev=False
-    )
-    export.add_argument("target", choices=["imatrix", "sidecars"])
-    export.add_argument("run", metavar="RUN", help="a run's folder")
-    export.add_argument(
-        "--out",
-        metavar="PATH",
-        type=Path,
-        required=True,
-        help="a .gguf or .dat file for imatrix, and a new folder for sidecars",
-    )
+    stored_commands.add_parsers(commands)
     return parser
 
 
@@ -158,29 +131,3 @@ def _run(arguments: argparse.Namespace, engine_flags: Sequence[str], words: Sequ
         ray_address=arguments.ray_address,
     )
     command.run_and_report(job, words)
-
-
-def _merge(arguments: argparse.Namespace) -> None:
-    from vllm_calib.driver.merging import merge_runs
-    from vllm_calib.report.summary import summary
-    from vllm_calib.store.layout import Layout
-
-    weights = arguments.weights and " ".join(arguments.weights).replace(",", " ").split()
-    print(
-        summary(merge_runs(arguments.runs, arguments.out, weights=weights), Layout(arguments.out))
-    )
-
-
-def _export(arguments: argparse.Namespace) -> None:
-    from vllm_calib.export.imatrix import WRITERS, export_imatrix
-    from vllm_calib.store.run import open_run
-
-    if arguments.target == "sidecars":
-        from vllm_calib.export.sidecars import export_sidecars
-
-        export_sidecars(open_run(arguments.run), arguments.out)
-    elif arguments.out.suffix in WRITERS:
-        export_imatrix(open_run(arguments.run), [arguments.out])
-    else:
-        raise CalibError(f"--out must end in {' or '.join(WRITERS)}, which selects the format")
-    print(f"Wrote {arguments.out}")

@@ -1,1 +1,1 @@
-"""Other tools' formats, made from a stored run. It needs no vLLM, and torch only for sidecars."""
+"""Other tools' formats, made from a stored run. It imports vLLM only for EPLB's policy."""
