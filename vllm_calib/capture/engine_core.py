@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from functools import partial
 from typing import Any
 
 from vllm_calib.capture import exits, process
@@ -14,6 +15,10 @@ def engine_call(core: Any, method: str, arguments: list[Any]) -> list[Any]:
     """A worker call, with each worker's result."""
     if method == "shield":
         exits.shield(*arguments)
+    return _call_workers(core, method, *arguments)
+
+
+def _call_workers(core: Any, method: str, *arguments: Any) -> list[Any]:
     return core.collective_rpc("calib_call", args=(method, *arguments))
 
 
@@ -49,8 +54,7 @@ class EngineRecorder:
         from vllm_calib.driver.recorder import Recorder
         from vllm_calib.driver.worker_calls import Workers
 
-        def call(method: str, *arguments: Any) -> list[Any]:
-            return core.collective_rpc("calib_call", args=(method, *arguments))
+        call = partial(_call_workers, core)
 
         def wake_often() -> None:
             while not self.recorder.closed.wait(self.recorder.interval):
