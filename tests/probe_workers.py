@@ -149,18 +149,23 @@ class TwinGpuWorker(GpuWorker):
 
         self.twins = {}
 
+        def twins_of(kernel, totals):
+            key = kernel.__name__, totals["counts"].data_ptr()
+            if key not in self.twins:  # never while a graph is captured: a warm-up comes first
+                self.twins[key] = totals, {name: t.clone() for name, t in totals.items()}
+            return self.twins[key][1]
+
         def both(kernel, twin):
             def run(*arguments, **totals):
-                key = kernel.__name__, totals["counts"].data_ptr()
-                if key not in self.twins:  # never while a graph is captured: a warm-up comes first
-                    self.twins[key] = totals, {name: t.clone() for name, t in totals.items()}
+                others = (twins_of(kernel, a) if isinstance(a, dict) else a for a in arguments)
+                twin(*others, **totals and twins_of(kernel, totals))
                 kernel(*arguments, **totals)
-                twin(*arguments, **self.twins[key][1])
 
             return run
 
         for module, name in [
             (tap, "column_totals"),
+            (tap, "cache_maxima"),
             (expert_column_totals, "expert_column_totals"),
             (output_totals, "output_totals"),
             (router_totals, "router_totals"),

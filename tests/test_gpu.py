@@ -162,7 +162,7 @@ def test_bfloat16_kernels_equal_their_twins_inside_the_graphs(runs):
     run = runs["twins"].result()
     assert traffic.hazards_met(run["steps"], run["results"]) == HAZARDS
     print("worst relative errors", run["twins"])
-    assert len(run["twins"]) == 13
+    assert len(run["twins"]) == 15
     for total, error in run["twins"].items():
         assert error <= (0 if total.endswith(("counts", "maxima")) else 1e-6), total
 

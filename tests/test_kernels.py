@@ -74,6 +74,30 @@ def test_a_maximum_keeps_a_nan_in_a_real_row(kernel):
     np.testing.assert_array_equal(exact(maxima), [[2, np.nan]])
 
 
+@both("cache_maxima")
+@dtypes
+@pytest.mark.parametrize(("rows", "widths"), [(19, (130, 64)), (3, (1, 70))])
+def test_cache_maxima(kernel, dtype, rows, widths):
+    mask = row_mask(rows)
+    parts = [activations(mask[:rows], width, dtype) for width in widths]
+    counts = torch.zeros(2, 1, dtype=torch.int64, device=DEVICE)
+    maxima = [torch.zeros(1, width, device=DEVICE) for width in widths]
+    kernel(*parts, mask, *({"counts": counts[n], "maxima": maxima[n]} for n in range(2)))
+    assert counts.tolist() == [[mask[:rows].sum()]] * 2
+    for x, found in zip(parts, maxima, strict=True):
+        np.testing.assert_array_equal(exact(found)[0], abs(exact(x[mask[:rows]])).max(0))
+
+
+@both("expert_column_totals")
+@pytest.mark.parametrize("block_size", [None, 16, 64])
+def test_an_experts_maximum_keeps_a_nan_in_a_real_row(kernel, block_size):
+    x = torch.tensor([[1, torch.nan], [-2, 3]], device=DEVICE)
+    mask, maxima = x[:, 0].bool(), x.new_zeros(1, 2)
+    routing = grouped(*choices(mask, 1, 1), block_size)
+    kernel(x, routing, mask, mask.new_zeros(1, dtype=torch.int64), maxima=maxima)
+    np.testing.assert_array_equal(exact(maxima), [[2, np.nan]])
+
+
 @both("expert_column_totals")
 @dtypes
 @groupings
@@ -252,7 +276,7 @@ def test_gram_triangles(kernel, dtype, tokens, top_k, rows_per_token, experts, w
 def test_compute_sanitizer_is_clean(tool, file):
     ours = (
         "--kernel-name",
-        "regex=_totals_kernel|_samples_kernel|_rows_kernel|_triangles|_epilogue|fused_moe",
+        "regex=_totals_|_maxima_|_samples_kernel|_rows_kernel|_triangles|_epilogue|fused_moe",
     )
     tests = (
         TESTS / file,

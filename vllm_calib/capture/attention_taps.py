@@ -6,7 +6,7 @@ from torch import Tensor
 
 from vllm_calib.capture.ranks import Ranks
 from vllm_calib.capture.rows import Rows
-from vllm_calib.capture.tap import DenseTap
+from vllm_calib.capture.tap import CacheTap, DenseTap
 
 
 class CacheTaps:
@@ -26,7 +26,7 @@ class CacheTaps:
 
     def attach(self, layer: Any) -> None:
         if self.key.used:
-            layer.calib_key_tap, layer.calib_value_tap = self.key, self.value
+            layer.calib_tap = CacheTap(self.key, self.value)
 
 
 class LatentTaps:
@@ -46,6 +46,7 @@ class LatentTaps:
             DenseTap(f"{parent}.attn.{name}", rows, size, ranks.divided(size))
             for name, size in [("key", layer.qk_rope_head_dim), ("value", layer.kv_lora_rank)]
         )
+        self.cache = CacheTap(self.key, self.value)
 
     def attach(self, layer: Any) -> None:
         self.used = self.latent.used, self.query.used, self.key.used  # plain, for torch.compile
@@ -59,5 +60,4 @@ class LatentTaps:
         if takes_queries:
             self.query(queries[..., : self.unrotated].flatten(1))
         if takes_cache:
-            self.key(rotary_keys.flatten(1))
-            self.value(latents)
+            self.cache(rotary_keys.flatten(1), latents)

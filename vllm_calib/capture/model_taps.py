@@ -21,6 +21,7 @@ from vllm_calib.capture.moe_taps import MoeTaps
 from vllm_calib.capture.ranks import Ranks
 from vllm_calib.capture.row_exchange import RowExchange
 from vllm_calib.capture.rows import Rows
+from vllm_calib.capture.side_stream import SideStream
 from vllm_calib.capture.tap import ColumnTap, DenseTap
 from vllm_calib.errors import CalibError
 
@@ -48,6 +49,7 @@ class ModelTaps:
             self.exchange = RowExchange(rows, ranks, *chunks)
             block_rows, expert_rows = self.exchange.chunk, self.exchange.gathered
         self.most_rows = len(expert_rows.mask)
+        side = SideStream(rows.mask.device)
         self.moe = [
             MoeTaps(
                 name,
@@ -57,6 +59,7 @@ class ModelTaps:
                 block_rows,
                 expert_rows,
                 config.get_hidden_size(),
+                side,
             )
             for name, layer in layers.items()
         ]
@@ -69,11 +72,11 @@ class ModelTaps:
                 seen = block_rows if name.startswith(blocks) else rows
                 self.linear.append(self._linear_tap(name, module, seen))
 
-        by_module = {self.modules[tap.site]: tap for tap in self.linear}
+        self.by_module = {self.modules[tap.site]: tap for tap in self.linear}
         self.attention: list[CacheTaps | LatentTaps] = []
         for name, module in self.modules.items():
             if isinstance(module, MLAAttention):
-                latent = by_module[module.kv_b_proj]
+                latent = self.by_module[module.kv_b_proj]
                 self.attention.append(LatentTaps(name, module, latent, ranks))
             elif isinstance(module, Attention) and module.kv_sharing_target_layer_name is None:
                 self.attention.append(CacheTaps(name, module, rows, ranks, config))
@@ -111,7 +114,9 @@ class ModelTaps:
             taps.attach(self.modules[taps.site])
         gathers = any(tap.readers and tap.columns.is_shard for tap in self.linear)
         for layer in self.moe:
-            layer.attach(self.modules[layer.site], self.output_dtype, one_stream=gathers)
+            module = self.modules[layer.site]
+            gate = self.by_module.get(module.runner.gate)
+            layer.attach(module, gate, self.output_dtype, one_stream=gathers)
 
     def _linear_tap(self, name: str, module: Any, rows: Rows) -> DenseTap:
         width = module.input_size if isinstance(module, LinearBase) else module.in_features

@@ -1,7 +1,6 @@
 """The taps of one MoE layer."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,72 +9,25 @@ from vllm.forward_context import get_forward_context
 
 from vllm_calib.capture import moe_backends
 from vllm_calib.capture.expert_shares import ExpertShares
+from vllm_calib.capture.expert_taps import ExpertInputTap, ExpertOutputTap, RouterTap
 from vllm_calib.capture.ranks import Ranks
 from vllm_calib.capture.rows import Rows
-from vllm_calib.capture.tap import ColumnTap, DenseTap, Tap
+from vllm_calib.capture.side_stream import SideStream
+from vllm_calib.capture.tap import DenseTap, Tap
 from vllm_calib.defaults import MAX_DOMAINS
-from vllm_calib.errors import CalibError
-from vllm_calib.kernels import expert_column_totals, output_totals, router_totals, stored_epilogue
+from vllm_calib.kernels import stored_epilogue
 from vllm_calib.kernels.expert_epilogue import Epilogue
 from vllm_calib.kernels.routing import Routing
-from vllm_calib.store.shares import Share
 
 
-class RouterTap(Tap):
-    """Readers get the logits, the top-k weights and the top-k ids. Totals: weights, scores."""
+class ExpertPass(NamedTuple):
+    """What one call of the experts has shown so far."""
 
-    def __call__(self, logits: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> None:
-        if logits.shape[1] != self.share.experts.size:
-            raise CalibError(f"the router of {self.site} does not have one logit for each expert")
-        if self.adds:
-            kernels, rows = router_totals, self.rows
-            add = kernels.router_totals_triton if logits.is_cuda else kernels.router_totals_torch
-            known = rows.mask, rows.domains, rows.positions
-            add(logits, topk_weights, topk_ids, *known, **self.totals)
-        for read in self.readers:
-            read(logits, topk_weights, topk_ids)
-
-
-class ExpertInputTap(ColumnTap):
-    """Readers get the input and the top-k ids. Totals: squares, weighted_squares, maxima."""
-
-    def add(self, x: Tensor, routing: Routing) -> None:
-        if self.adds:
-            on_gpu = expert_column_totals.expert_column_totals_triton
-            add = on_gpu if x.is_cuda else expert_column_totals.expert_column_totals_torch
-            add(x, routing, self.rows.mask, **self.totals)
-
-
-class ExpertOutputTap(Tap):
-    """Readers get the fused output, the epilogue and the routing. Totals: saliency, maxima."""
-
-    def __init__(self, site: str, rows: Rows, share: Share, top_k: int) -> None:
-        super().__init__(site, rows, (MAX_DOMAINS, share.experts.length), share, top_k)
-        self.requests: list[Callable[[Routing], dict[str, Tensor]]] = []
-        """Called before the GEMM. Each returns more fields for the epilogue."""
-
-    @property
-    def used(self) -> bool:
-        return super().used or bool(self.requests)
-
-    def epilogue(self, routing: Routing, tiles: int) -> Epilogue:
-        fields = {}
-        if self.adds:
-            shape, device = (tiles, routing.topk_ids.numel()), routing.topk_ids.device
-            fields["partial_squares"] = torch.empty(shape, dtype=torch.float32, device=device)
-            if "maxima" in self.totals:
-                fields["partial_maxima"] = torch.empty_like(fields["partial_squares"])
-        for request in self.requests if self.share.experts.length else ():
-            fields |= request(routing)
-        return Epilogue(**fields)
-
-    def read(self, fused: Tensor, epilogue: Epilogue, routing: Routing) -> None:
-        if self.adds:
-            kernels = output_totals
-            add = kernels.output_totals_triton if fused.is_cuda else kernels.output_totals_torch
-            add(epilogue, routing, self.rows.mask, self.rows.domains, **self.totals)
-        for read in self.readers:
-            read(fused, epilogue, routing)
+    given: Routing
+    routing: Routing
+    """With this worker's numbers for the experts."""
+    tiles: int
+    epilogue: Epilogue = Epilogue()
 
 
 class MoeTaps:
@@ -88,6 +40,7 @@ class MoeTaps:
         block_rows: Rows,
         expert_rows: Rows,
         hidden_size: int,
+        side: SideStream,
     ) -> None:
         self.site, self.shares = site, shares
         self.top_k, self.width = top_k, width = layer.top_k, layer.hidden_size
@@ -109,15 +62,23 @@ class MoeTaps:
             DenseTap(site, block_rows, hidden_size, ranks.whole_rows(self.is_chunked))
             for _ in range(2)
         )
+        self.side = side
         self._input: Tensor | None = None
-        self._running: tuple[Epilogue, Routing] | None = None
+        self._pass: ExpertPass | None = None
 
-    def attach(self, layer: Any, output_dtype: torch.dtype, one_stream: bool) -> None:
+    def attach(
+        self, layer: Any, gate: Tap | None, output_dtype: torch.dtype, one_stream: bool
+    ) -> None:
+        """`gate` reads the router's input, if vLLM calls that layer inside the experts' op."""
         self.output_dtype = output_dtype
         if self.router.used:
             moe_backends.router_of(self.site, layer).calib_tap = self.router
         if self.gate_up.used or self.down.used or self.output.used:
             moe_backends.experts_of(self.site, layer).calib_tap = self
+            # The experts join these, unless their tensors could change on the way there.
+            if not (self.is_gathered or layer.enable_eplb):
+                for tap in filter(None, [gate, self.router]):
+                    tap.launch = self.side.start
         if self.block_input.used:
             layer.runner.calib_input_tap = self.block_input
         if self.block_output.used:
@@ -127,58 +88,72 @@ class MoeTaps:
             # Collectives of one group must not race each other on two streams.
             layer.runner.shared_experts._stream = None
 
-    # vLLM calls these three: before it quantizes the input, and around its second GEMM.
+    # vLLM calls these five in order: before it quantizes the input, around the activation, and
+    # around the sum of the experts' outputs.
 
     def keep_input(self, x: Tensor) -> None:
         self._input = x
 
-    def read_inputs(
+    def read_input(
         self,
         x: Tensor,
-        intermediate: Tensor,
         topk_weights: Tensor,
         topk_ids: Tensor,
         sorted_pairs: Tensor | None,
         block_experts: Tensor,
         padded_pairs: Tensor,
         config: dict[str, int],
-    ) -> Epilogue | None:
-        shares, blocks = self.shares, (sorted_pairs, block_experts, padded_pairs)
+    ) -> None:
+        blocks = sorted_pairs, block_experts, padded_pairs
         given = Routing(topk_weights, topk_ids, *blocks, config["BLOCK_SIZE_M"])
-        routing = shares.routed(given)
+        routing = self.shares.routed(given)
+        self._pass = ExpertPass(given, routing, -(-self.width // config["BLOCK_SIZE_N"]))
         unquantized, self._input = self._input, None
         assert unquantized is not None
         if x.dtype != unquantized.dtype and self.gate_up.used:
             x = self._gathered(unquantized)
-        self.gate_up.add(x, routing)
-        self.down.add(intermediate, given if shares.is_partial else routing)
-        if self.down.readers and shares.is_partial:
-            intermediate = shares.group.all_gather(intermediate, 1)
-        for tap, rows in (self.gate_up, x), (self.down, intermediate):
-            for read in tap.readers:
-                read(rows, routing.topk_ids)
+        self.side.start(*self.gate_up.adding(x, routing))
+        for read in self.gate_up.readers:
+            read(x, routing.topk_ids)
 
-        if shares.is_partial and self.output.used:
-            shape = *topk_ids.shape, self.width
+    def read_intermediate(self, x: Tensor) -> Epilogue | None:
+        assert self._pass is not None
+        (given, routing, tiles, _), is_partial = self._pass, self.shares.is_partial
+        self.side.start(*self.down.adding(x, given if is_partial else routing))
+        if self.down.readers and is_partial:
+            x = self.shares.group.all_gather(x, 1)
+        for read in self.down.readers:
+            read(x, routing.topk_ids)
+
+        if is_partial and self.output.used:
+            shape = *given.topk_ids.shape, self.width
             epilogue = Epilogue(outputs=x.new_empty(shape, dtype=self.output_dtype))
         else:
-            epilogue = self.output.epilogue(routing, -(-self.width // config["BLOCK_SIZE_N"]))
-        self._running = epilogue, routing
+            epilogue = self.output.epilogue(routing, tiles)
+        self._pass = self._pass._replace(epilogue=epilogue)
         return epilogue if any(field is not None for field in epilogue) else None
 
-    def read_outputs(self, fused: Tensor) -> None:
-        running, self._running = self._running, None
-        assert running is not None
-        epilogue, routing = running
+    def read_products(self) -> None:
+        assert self._pass is not None
+        _, routing, _, epilogue = self._pass
+        self.side.join()  # the sum may overwrite the input and the intermediate
         if self.shares.is_partial and epilogue.outputs is not None:
             # Norms and maxima of partial sums do not add up.
             whole, kernels = self.shares.group.all_reduce(epilogue.outputs), stored_epilogue
             epilogue = self.output.epilogue(routing, -(-self.width // kernels.TILE_COLUMNS))
             finish = (
-                kernels.stored_epilogue_triton if fused.is_cuda else kernels.stored_epilogue_torch
+                kernels.stored_epilogue_triton if whole.is_cuda else kernels.stored_epilogue_torch
             )
             finish(epilogue, whole.flatten(0, 1))
-        self.output.read(fused, epilogue, routing)
+            self._pass = self._pass._replace(epilogue=epilogue)
+        self.side.start(*self.output.adding(epilogue, routing))
+
+    def read_outputs(self, fused: Tensor) -> None:
+        ended, self._pass = self._pass, None
+        assert ended is not None
+        self.side.join()
+        for read in self.output.readers:
+            read(fused, ended.epilogue, ended.routing)
 
     def _gathered(self, x: Tensor) -> Tensor:
         """As vLLM has gathered the quantized rows."""

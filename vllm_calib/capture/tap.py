@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from vllm.distributed import get_tp_group
 
 from vllm_calib.capture.ranks import Columns
 from vllm_calib.capture.rows import Rows
+from vllm_calib.capture.side_stream import Work, at_once
+from vllm_calib.kernels.cache_maxima import cache_maxima_torch, cache_maxima_triton
 from vllm_calib.kernels.column_totals import column_totals_torch, column_totals_triton
 from vllm_calib.store.shares import Share
 
@@ -32,6 +35,8 @@ class Tap:
         self.rows_per_token = rows_per_token
         self.totals: dict[str, Tensor] = {}
         self.readers: list[Callable[..., None]] = []
+        self.launch: Callable[[Work], None] = at_once
+        """Takes the call of its kernel."""
 
     def total(self, name: str) -> Tensor:
         """The accumulator that the tap's kernel takes under this name."""
@@ -88,11 +93,30 @@ class DenseTap(ColumnTap):
     def read(self, x: Tensor) -> None:
         if self.adds:
             add = column_totals_triton if x.is_cuda else column_totals_torch
-            add(x[:, self.columns.taken], self.rows.mask, **self.totals)
+            self.launch(partial(add, x[:, self.columns.taken], self.rows.mask, **self.totals))
         if self.readers and self.columns.is_shard:
             x = get_tp_group().all_gather(x.contiguous(), 1)
         for read in self.readers if self.whole.experts.length else ():
             read(x)
+
+
+class CacheTap:
+    """Keys and values give only their maxima, so one launch can serve both."""
+
+    def __init__(self, key: DenseTap, value: DenseTap) -> None:
+        self.key, self.value = key, value
+
+    def __call__(self, keys: Tensor, values: Tensor) -> None:
+        key, value = self.key, self.value
+        torch.ops.vllm_calib.tap_cache(keys, values, key.handle, value.handle, key.stamp)
+
+
+def _read_cache(keys: Tensor, values: Tensor, first: Tensor, second: Tensor, stamp: Tensor) -> None:
+    key, value = _dense_taps[first.data_ptr()], _dense_taps[second.data_ptr()]
+    if key.adds:
+        add = cache_maxima_triton if keys.is_cuda else cache_maxima_torch
+        parts = keys[:, key.columns.taken], values[:, value.columns.taken]
+        add(*parts, key.rows.mask, key.totals, value.totals)
 
 
 def _read(x: Tensor, handle: Tensor, stamp: Tensor) -> None:
@@ -101,9 +125,13 @@ def _read(x: Tensor, handle: Tensor, stamp: Tensor) -> None:
 
 _dense_taps: "weakref.WeakValueDictionary[int, DenseTap]" = weakref.WeakValueDictionary()
 
-# An opaque op: torch.compile keeps the call, since it claims to write to stamp, and CUDA graphs
+# Opaque ops: torch.compile keeps a call, since it claims to write to stamp, and CUDA graphs
 # replay its kernels. Taps inside vLLM's opaque MoE op need none.
 _library = torch.library.Library("vllm_calib", "FRAGMENT")
-_library.define("tap(Tensor x, Tensor handle, Tensor(a!) stamp) -> ()")
-_library.impl("tap", _read, "CompositeExplicitAutograd")
-torch.library.register_fake("vllm_calib::tap", lambda *_: None, lib=_library)
+for _name, _inputs, _function in [
+    ("tap", "Tensor x, Tensor handle", _read),
+    ("tap_cache", "Tensor keys, Tensor values, Tensor first, Tensor second", _read_cache),
+]:
+    _library.define(f"{_name}({_inputs}, Tensor(a!) stamp) -> ()")
+    _library.impl(_name, _function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"vllm_calib::{_name}", lambda *_: None, lib=_library)

@@ -17,8 +17,12 @@ def add_to(totals, values, inside):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def raise_to(maxima, bits, inside):  # type: ignore[no-untyped-def]
-    """New records soon become rare, so a plain load saves most atomics."""
+def bits_at(maxima, inside):  # type: ignore[no-untyped-def]
+    return tl.load(maxima.to(tl.pointer_type(tl.int32)), mask=inside, other=0)
+
+
+@triton.jit
+def raise_to(maxima, bits, known, inside):  # type: ignore[no-untyped-def]
+    """`known` is what the maxima have been. New records soon become rare, so it saves atomics."""
     maxima = maxima.to(tl.pointer_type(tl.int32))
-    higher = inside & (bits > tl.load(maxima, mask=inside, other=0))
-    tl.atomic_max(maxima, bits, mask=higher, sem="relaxed")
+    tl.atomic_max(maxima, bits, mask=inside & (bits > known), sem="relaxed")

@@ -9,8 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_calib.kernels.columns import add_to, magnitudes, raise_to
+from vllm_calib.kernels.columns import add_to, bits_at, magnitudes, raise_to
 from vllm_calib.kernels.routing import Routing, load_pairs, real_pairs
+
+TILE_COLUMNS = 256
+"""One warp takes a row at a time: on an H200, summing across warps takes three times as long."""
+
+SMALL_BLOCK = tl.constexpr(32)
+"""Up to here, latency counts, and loads start early. Beyond, they would take too many registers."""
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -32,47 +38,50 @@ def _expert_column_totals_kernel(  # type: ignore[no-untyped-def]
     TOP_K: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
+    UNROLLED: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ):
     block = tl.program_id(0)
-    if block * BLOCK_SIZE >= tl.load(padded_pairs):
-        return
     expert = tl.load(block_experts + block).to(tl.int64)
-    if expert < 0:
+    if (block * BLOCK_SIZE >= tl.load(padded_pairs)) | (expert < 0):
         return
+    slots = tl.arange(0, BLOCK_SIZE)
+    _, counted = load_pairs(sorted_pairs, row_mask, block, slots, pairs, TOP_K, BLOCK_SIZE)
+    end = tl.max(tl.where(counted, slots + 1, 0), 0)
+    if end == 0:  # a padding row of NaN may be routed to an expert that does not exist
+        return
+    if tl.program_id(1) == 0:
+        tl.atomic_add(counts + expert, tl.sum(counted.to(tl.int64), 0), sem="relaxed")
+
     columns = tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
-    inside = columns < width
-    total = tl.zeros((TILE_COLUMNS,), tl.float32)
-    weighted = tl.zeros((TILE_COLUMNS,), tl.float32)
-    largest = tl.zeros((TILE_COLUMNS,), tl.int32)
-    seen = tl.zeros((TILE_ROWS,), tl.int32)
-    for start in range(0, BLOCK_SIZE, TILE_ROWS):
-        slot = start + tl.arange(0, TILE_ROWS)
-        pair, real = load_pairs(sorted_pairs, row_mask, block, slot, pairs, TOP_K, BLOCK_SIZE)
-        row = (pair // PAIRS_PER_ROW).to(tl.int64)
-        values = tl.load(
-            x + row[:, None] * row_stride + columns[None, :] * column_stride,
-            mask=real[:, None] & inside[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        total += tl.sum(values * values, 0)
-        if weighted_squares is not None:
-            weight = tl.load(topk_weights + pair, mask=real, other=0.0).to(tl.float32)
-            weighted += tl.sum(values * values * (weight * weight)[:, None], 0)
-        largest = tl.maximum(largest, tl.max(magnitudes(values), 0))
-        seen += real.to(tl.int32)
-    count = tl.sum(seen, 0)
-    if count > 0:  # a padding row of NaN may be routed to an expert that does not exist
-        places = expert * width + columns
-        if squares is not None:
-            add_to(squares + places, total, inside)
-        if weighted_squares is not None:
-            add_to(weighted_squares + places, weighted, inside)
-        if maxima is not None:
-            raise_to(maxima + places, largest, inside)
-        if tl.program_id(1) == 0:
-            tl.atomic_add(counts + expert, count.to(tl.int64), sem="relaxed")
+    inside, places = columns < width, expert * width + columns
+    if maxima is not None and BLOCK_SIZE <= SMALL_BLOCK:
+        known = bits_at(maxima + places, inside)
+    zeros = tl.zeros((TILE_COLUMNS,), tl.float32)
+    total, weighted, largest = zeros, zeros, zeros
+    for start in range(0, end, UNROLLED):
+        some, some_weighted = -zeros, -zeros  # short sums round less, and -0 + x takes no addition
+        for step in tl.static_range(UNROLLED):
+            slot = start + step
+            pair, real = load_pairs(sorted_pairs, row_mask, block, slot, pairs, TOP_K, BLOCK_SIZE)
+            row = x + (pair.to(tl.uint32) // PAIRS_PER_ROW).to(tl.int64) * row_stride
+            values = tl.load(row + columns * column_stride, mask=real & inside, other=0.0)
+            values = values.to(tl.float32)
+            some += values * values
+            if weighted_squares is not None:
+                weight = tl.load(topk_weights + pair, mask=real, other=0.0).to(tl.float32)
+                some_weighted += values * values * (weight * weight)
+            largest = tl.maximum(largest, tl.abs(values), propagate_nan=tl.PropagateNan.ALL)
+        total += some
+        weighted += some_weighted
+    if squares is not None:
+        add_to(squares + places, total, inside)
+    if weighted_squares is not None:
+        add_to(weighted_squares + places, weighted, inside)
+    if maxima is not None:
+        if BLOCK_SIZE > SMALL_BLOCK:
+            known = bits_at(maxima + places, inside)
+        raise_to(maxima + places, magnitudes(largest), known, inside)
 
 
 def expert_column_totals_triton(
@@ -85,10 +94,9 @@ def expert_column_totals_triton(
     maxima: Tensor | None = None,
 ) -> None:
     pairs, width = routing.topk_ids.numel(), x.shape[1]
-    # One warp a tile: on an H200, summing a tile's rows across warps takes four times as long.
-    tile_rows, tile_columns = (routing.block_size, 128) if routing.block_size <= 32 else (4, 256)
+    unrolled = 8 if routing.block_size <= SMALL_BLOCK else 4
     # Blocks vary fastest, so the top-k reads of one slab of columns meet in the L2 cache.
-    grid = (len(routing.block_experts), triton.cdiv(width, tile_columns))
+    grid = (len(routing.block_experts), triton.cdiv(width, TILE_COLUMNS))
     _expert_column_totals_kernel[grid](
         x,
         routing.topk_weights,
@@ -106,8 +114,8 @@ def expert_column_totals_triton(
         TOP_K=routing.topk_ids.shape[1],
         PAIRS_PER_ROW=pairs // len(x),
         BLOCK_SIZE=routing.block_size,
-        TILE_ROWS=tile_rows,
-        TILE_COLUMNS=tile_columns,
+        UNROLLED=1 if routing.sorted_pairs is None else unrolled,
+        TILE_COLUMNS=TILE_COLUMNS,
         num_warps=1,
     )
 

@@ -29,27 +29,29 @@ def _router_totals_kernel(  # type: ignore[no-untyped-def]
     row_stride,
     column_stride,
     TOP_K: tl.constexpr,
+    UNROLLED: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ):
     row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     expert = tl.arange(0, TILE_COLUMNS)
-    inside = expert < experts
-    real = tl.load(row_mask + row, mask=row < rows, other=0) != 0
-    first = tl.load(positions + row, mask=real, other=1) == 0
-    groups = tl.where(real, 2 * tl.load(domains + row, mask=real, other=0) + first, -1)
+    inside, present = expert < experts, row < rows
+    # Padding is loaded too, and joins no group. So no load waits for another.
+    real = tl.load(row_mask + row, mask=present, other=0) != 0
+    first = tl.load(positions + row, mask=present, other=1) == 0
+    groups = tl.where(real, 2 * tl.load(domains + row, mask=present, other=0) + first, -1)
 
     chosen = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.int32)
     given = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
-    for choice in range(TOP_K):
+    for choice in tl.range(TOP_K, loop_unroll_factor=UNROLLED):
         pair = row * TOP_K + choice
-        hit = tl.load(topk_ids + pair, mask=real, other=0)[:, None] == expert[None, :]
+        hit = tl.load(topk_ids + pair, mask=present, other=0)[:, None] == expert[None, :]
         chosen += hit.to(tl.int32)
-        given += tl.where(hit, tl.load(topk_weights + pair, mask=real, other=0.0)[:, None], 0.0)
+        given += tl.where(hit, tl.load(topk_weights + pair, mask=present, other=0.0)[:, None], 0.0)
     if scores is not None:
         values = tl.load(
             logits + row[:, None].to(tl.int64) * row_stride + expert[None, :] * column_stride,
-            mask=real[:, None] & inside[None, :],
+            mask=present[:, None] & inside[None, :],
             other=0.0,
         ).to(tl.float32)
         values = tl.where(inside[None, :], values, float("-inf"))
@@ -83,7 +85,8 @@ def router_totals_triton(
 ) -> None:
     rows, experts = logits.shape
     columns = triton.next_power_of_2(experts)
-    values = 512 if rows <= 1024 else 2048  # small batches need many programs, large few atomics
+    # Small batches need many programs and little latency, large ones few atomics and registers.
+    values, unrolled = (512, topk_ids.shape[1]) if rows <= 1024 else (2048, 1)
     tile_rows = min(max(values // columns, 2), 64)
     _router_totals_kernel[(triton.cdiv(rows, tile_rows),)](
         logits,
@@ -99,6 +102,7 @@ def router_totals_triton(
         experts,
         *logits.stride(),
         TOP_K=topk_ids.shape[1],
+        UNROLLED=unrolled,
         TILE_ROWS=tile_rows,
         TILE_COLUMNS=columns,
     )

@@ -39,7 +39,7 @@ def load_pairs(  # type: ignore[no-untyped-def]
         pair = tl.load(
             sorted_pairs + block * BLOCK_SIZE + slot, mask=slot < BLOCK_SIZE, other=pairs
         )
-    return pair, tl.load(row_mask + pair // TOP_K, mask=pair < pairs, other=0) != 0
+    return pair, tl.load(row_mask + pair.to(tl.uint32) // TOP_K, mask=pair < pairs, other=0) != 0
 
 
 def real_pairs(topk_ids: Tensor, row_mask: Tensor) -> tuple[Tensor, Tensor]:
