@@ -5,6 +5,7 @@ import json
 import pytest
 from safetensors.numpy import load_file
 
+from vllm_calib.defaults import BUFFER_GROWTH
 from vllm_calib.plan.disk import disk_of
 from vllm_calib.plan.memory import Worker
 from vllm_calib.plan.setup import Device, Setup
@@ -47,7 +48,7 @@ def assert_memory_as_planned(llm, model, arguments):
         plan, held = Worker(setup, stage), workers[stage * setup.tensors]
         assert plan.weights() == pytest.approx(held["weights"], rel=0.01)
         assert plan.token_cache() == held["token_cache"]
-        sizes = plan.statistics() | {"input-covariance": sum(plan.covariance())}
+        sizes = plan.statistics() | {"input-covariance": sum(plan.covariance(BUFFER_GROWTH))}
         for name, size in held["statistics"].items():
             if name == "input-covariance" and setup.tensors > 1:  # the plan has the worst turns
                 assert 0.99 * size <= sizes[name] <= 1.3 * size

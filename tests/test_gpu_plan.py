@@ -14,10 +14,12 @@ MODEL = ROOT / "benchmarks" / "qwen3-30b-a3b-shape"
 LENGTH, MIB = 32_000, 1 << 20
 FULL = "--gpu-memory-utilization", 0.95, "--max-model-len", 32768, "--load-format", "dummy"
 CASES = {
-    "48 layers": [],
+    "48 layers, eagerly": [],
+    "48 layers, with graphs": ["--no-enforce-eager"],
     "everything, in two passes": [
         *("--capture", "all", "--input-cov-gib", 1.5, "--block-outputs-subset-size", 1),
-        *("--hf-overrides", '{"num_hidden_layers": 2}', "--max-new-tokens", 8, "--enforce-eager"),
+        *("--hf-overrides", '{"num_hidden_layers": 2}', "--max-new-tokens", 8),
+        "--no-enforce-eager",
     ],
 }
 

@@ -41,4 +41,10 @@ COVARIANCE_SHARES = {True: 0.75, False: 0.5}
 GPU_BUFFER_TOKENS = 16384
 """Rows that covariance gathers before it updates its sums."""
 
+BUFFER_GROWTH = 4
+"""Memory that saves no pass makes the buffers up to so many times as long, which is faster."""
+
+KEPT_REQUESTS = 2
+"""They grow only while the KV cache keeps room for so many longest requests."""
+
 GRAM_TILE = 128

@@ -4,8 +4,10 @@ from typing import Any
 
 import psutil
 import torch
+from vllm.config import get_layers_from_vllm_config
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
-from vllm_calib.defaults import COVARIANCE_SHARES, GIB
+from vllm_calib.defaults import COVARIANCE_SHARES, GIB, KEPT_REQUESTS
 from vllm_calib.errors import CalibError
 from vllm_calib.options import Options
 
@@ -22,3 +24,13 @@ def covariance_budget(config: Any, options: Options, spare: int | None) -> int:
             f"--input-cov-gib is {options.input_cov_gib:g}, and {spare / GIB:.1f} GiB are spare"
         )
     return int(options.input_cov_gib * GIB or spare * COVARIANCE_SHARES[on_gpu])
+
+
+def growth_limit(config: Any, budget: int, spare: int | None) -> int:
+    """The most that covariance may take when it could do with less."""
+    if spare is None:
+        return budget
+    layers = get_layers_from_vllm_config(config, AttentionLayerBase).values()
+    specs = filter(None, (layer.get_kv_cache_spec(config) for layer in layers))
+    request = sum(spec.max_memory_usage_bytes(config) for spec in specs)
+    return int(min(budget, spare - KEPT_REQUESTS * request))

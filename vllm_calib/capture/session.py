@@ -13,7 +13,7 @@ from vllm_calib.capture import exits, process
 from vllm_calib.capture.audit import all_finite, rows_counted
 from vllm_calib.capture.guards import check_config, refuse_expert_signals
 from vllm_calib.capture.listeners import Listeners
-from vllm_calib.capture.memory import covariance_budget
+from vllm_calib.capture.memory import covariance_budget, growth_limit
 from vllm_calib.capture.model_taps import ModelTaps
 from vllm_calib.capture.ranks import Ranks
 from vllm_calib.capture.recurrent_state import clear_stale_states
@@ -104,7 +104,8 @@ class Session:
         if self.covariance is None:
             return 0
         budget = covariance_budget(self.config, self.settings.options, spare)
-        return self.covariance.allocate(budget, process.is_driven(self.config))
+        limit = growth_limit(self.config, budget, spare)
+        return self.covariance.allocate(budget, limit, process.is_driven(self.config))
 
     def drive(self, folder: str, domains: list[str]) -> None:
         """From now on, requests come from our driver, which numbers the domains for all engines.
@@ -196,9 +197,8 @@ class Session:
         self.requests.domains = {name: index for index, name in enumerate(domains)}
 
     def covariance_room(self) -> tuple[int, list[tuple[list[str], int]]]:
-        """The bytes that it has, and the sites and bytes of each layer."""
-        pool = self.covariance.pool
-        return 0 if pool is None else len(pool), self.covariance.layers()
+        """The bytes that a window may need, and the sites and bytes of each layer."""
+        return self.covariance.room, self.covariance.layers()
 
     def open_window(self, sites: list[str], is_replay: bool) -> None:
         """Give the covariance's memory to these sites. A replay drops all other statistics."""

@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass
 
-from vllm_calib.defaults import COVARIANCE_SHARES, CPU_CACHE_BYTES, GIB
+from vllm_calib.defaults import (
+    BUFFER_GROWTH,
+    COVARIANCE_SHARES,
+    CPU_CACHE_BYTES,
+    GIB,
+    KEPT_REQUESTS,
+)
 from vllm_calib.plan.memory import Worker
 from vllm_calib.plan.setup import Setup, workers_of
 from vllm_calib.statistics import COVARIANCE
@@ -73,7 +79,11 @@ def _covariance(setup: Setup, worker: Worker, spare: int) -> tuple[int, int, str
     elif room < max(layers):
         fault = f"covariance needs {size(max(layers))} for one layer, and has {size(room)}"
     windows = split_evenly(layers, max(room, *layers))
-    return max(sum(layers[window]) for window in windows), len(windows), fault
+    grown = worker.covariance(BUFFER_GROWTH)
+    least, most = (max(sum(each[window]) for window in windows) for each in (layers, grown))
+    if setup.device.is_gpu and not setup.fixed_cache:
+        room = min(room, spare - KEPT_REQUESTS * worker.sequence_cache())
+    return max(least, min(most, room)), len(windows), fault
 
 
 def size(count: float) -> str:

@@ -11,8 +11,8 @@ MIB = 1 << 20
 # Fitted to what vLLM's profiler finds. See docs/planning.md.
 LOGIT_BYTES = 14
 HIDDEN_COPIES = 3
-LIBRARIES = 200 * MIB
-GRAPHS, GRAPHS_A_LAYER = 200 * MIB, 10 * MIB
+LIBRARIES = 230 * MIB
+GRAPHS, GRAPHS_A_LAYER = 380 * MIB, 10 * MIB
 # vLLM builds these on every pipeline stage, though one stage uses them.
 HEAD_ON_ALL = {"GptOss", "GraniteMoe", "Mixtral", "Olmoe", "Qwen2Moe", "Qwen3Moe", "Qwen3Next"}
 EMBEDDING_ON_ALL = {*HEAD_ON_ALL, "Qwen3_5Moe"}
@@ -69,11 +69,11 @@ class Worker:
         found.update({"imatrix": round(8 * inputs), "absmax": round(4 * inputs)})
         return {name: found[name] for name in setup.settings.capture if name in found}
 
-    def covariance(self) -> list[int]:
-        """For each layer that has any."""
+    def covariance(self, growth: int = 1) -> list[int]:
+        """For each layer that has any, with buffers of so many times their least length."""
         setup, sizes = self.setup, []
         tokens = setup.step_tokens * (setup.engines if setup.shape.has_experts else 1)
-        tokens = max(tokens, GPU_BUFFER_TOKENS * setup.device.is_gpu)
+        tokens = growth * max(tokens, GPU_BUFFER_TOKENS * setup.device.is_gpu)
 
         def size(matrices: int, width: int, rows: int = 1, top_k: int = 1) -> int:
             side = ceil(width / GRAM_TILE)

@@ -6,6 +6,7 @@ merge by addition.
 """
 
 import math
+from bisect import bisect_right
 from functools import partial
 from itertools import groupby
 
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from vllm_calib.capture.model_taps import ModelTaps
 from vllm_calib.capture.tap import ColumnTap
-from vllm_calib.defaults import GIB, GPU_BUFFER_TOKENS
+from vllm_calib.defaults import BUFFER_GROWTH, GIB, GPU_BUFFER_TOKENS
 from vllm_calib.errors import CalibError
 from vllm_calib.kernels.buffer_rows import ALIGNMENT, buffer_rows_torch, buffer_rows_triton
 from vllm_calib.kernels.gram_triangles import (
@@ -29,27 +30,27 @@ from vllm_calib.sites import layer_of
 from vllm_calib.statistics.base import Site, Statistic
 from vllm_calib.statistics.windows import split_evenly
 
+UNIT = ALIGNMENT * torch.float32.itemsize
+
 
 class Matrices:
     """A worker's share of one site. While its window is open, it has three views of the pool."""
 
-    def __init__(self, tap: ColumnTap, rows_per_token: int, tokens: int, dtype: torch.dtype):
+    def __init__(self, tap: ColumnTap, rows_per_token: int, dtype: torch.dtype) -> None:
         self.site, self.top_k, self.rows_per_token = tap.site, tap.rows_per_token, rows_per_token
-        self.share, self.mask = tap.whole, tap.rows.mask
-        experts, width = self.shape = self.share.experts.length, tap.width
-        self.parts = [
-            ((tokens * rows_per_token, width), dtype),
-            ((tokens * self.top_k,), torch.int32),
-            ((experts, *triangle_shape(width)), torch.float32),
-        ]
-        self.size = sum(_aligned(math.prod(shape) * kind.itemsize) for shape, kind in self.parts)
-        self.size = self.size if experts else 0
+        self.share, self.mask, self.dtype = tap.whole, tap.rows.mask, dtype
+        self.shape = self.share.experts.length, tap.width
         self.place = self.mask.new_full((2,), -1, dtype=torch.int64)
-        self.counts = self.mask.new_zeros(experts, dtype=torch.int64)
+        self.counts = self.mask.new_zeros(self.shape[0], dtype=torch.int64)
 
-    def open(self, pool: Tensor) -> None:
+    def size(self, tokens: int) -> int:
+        """Its bytes, with a buffer for so many tokens."""
+        sizes = (math.prod(shape) * kind.itemsize for shape, kind in self._parts(tokens))
+        return sum(map(_aligned, sizes)) if self.shape[0] else 0
+
+    def open(self, pool: Tensor, tokens: int) -> None:
         views = []
-        for shape, kind in self.parts:
+        for shape, kind in self._parts(tokens):
             size = math.prod(shape) * kind.itemsize
             views.append(pool[:size].view(kind).view(shape))
             pool = pool[_aligned(size) :]
@@ -68,13 +69,22 @@ class Matrices:
         add(self.buffer[: tokens * self.rows_per_token], experts, self.sums, self.counts)
         experts.fill_(len(self.counts))
 
+    def _parts(self, tokens: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        experts, width = self.shape
+        return [
+            ((tokens * self.rows_per_token, width), self.dtype),
+            ((tokens * self.top_k,), torch.int32),
+            ((experts, *triangle_shape(width)), torch.float32),
+        ]
+
 
 class Covariance(Statistic):
     def __init__(self, taps: ModelTaps, options: Options) -> None:
         super().__init__(taps, options)
         self.mask, self.dtype = taps.rows.mask, taps.dtype
         self.capacity = max(taps.most_rows, GPU_BUFFER_TOKENS if self.mask.is_cuda else 0)
-        self.filled = 0
+        self.capacities = range(self.capacity, BUFFER_GROWTH * self.capacity + 1)
+        self.filled = self.room = 0
         self.filled_on_device = self.mask.new_zeros(1, dtype=torch.int64)
         self.pool: Tensor | None = None
         self.window: list[Matrices] = []
@@ -86,11 +96,11 @@ class Covariance(Statistic):
             wanted += [(tap, 1) for tap in taps.linear]
         self.matrices = []
         for tap, rows_per_token in sorted(wanted, key=lambda item: layer_of(item[0].site)):
-            self.matrices.append(Matrices(tap, rows_per_token, self.capacity, self.dtype))
+            self.matrices.append(Matrices(tap, rows_per_token, self.dtype))
             tap.readers.append(partial(self._append, self.matrices[-1]))
 
-    def allocate(self, budget: int, can_replay: bool) -> int:
-        """Take at most this many bytes, and return how many. Call it before graph capture."""
+    def allocate(self, budget: int, growth_limit: int, can_replay: bool) -> int:
+        """Take at most `budget` bytes, and return how many. Call it before graph capture."""
         if not (sizes := [size for _, size in self.layers()]):
             return 0
         needed = max(sizes) if can_replay else sum(sizes)
@@ -101,27 +111,35 @@ class Covariance(Statistic):
                 f"{'one layer' if can_replay else 'all layers'}, and has {budget / GIB:.3g}: "
                 f"{remedy}make room with --max-layer, --gpu-memory-utilization or --input-cov-gib"
             )
-        size = max(sum(sizes[span]) for span in split_evenly(sizes, budget))
+        spans, grown = split_evenly(sizes, budget), [size for _, size in self.layers(grown=True)]
+        self.room, most = (max(sum(each[span]) for span in spans) for each in (sizes, grown))
+        size = max(self.room, min(most, growth_limit // UNIT * UNIT))
         self.pool = self.mask.new_empty(size, dtype=torch.uint8)
         if not can_replay:
             self.open_window([matrices.site for matrices in self.matrices])
         return size
 
-    def layers(self) -> list[tuple[list[str], int]]:
+    def layers(self, grown: bool = False) -> list[tuple[list[str], int]]:
         """The sites of each decoder layer, and the bytes that this worker needs for them."""
         groups = [list(group) for _, group in groupby(self.matrices, lambda m: layer_of(m.site))]
-        return [([m.site for m in group], sum(m.size for m in group)) for group in groups]
+        tokens = self.capacities[-1 if grown else 0]
+        return [([m.site for m in group], sum(m.size(tokens) for m in group)) for group in groups]
 
     def open_window(self, sites: list[str]) -> None:
         """Start these from zero, in the memory of those that were open."""
         for matrices in self.window:
             matrices.close()
-        self.window = [m for m in self.matrices if m.size and m.site in sites]
+        self.window = [m for m in self.matrices if m.shape[0] and m.site in sites]
+        held = 0 if self.pool is None else len(self.pool)
+        fitting = bisect_right(
+            self.capacities, held, key=lambda tokens: sum(m.size(tokens) for m in self.window)
+        )
+        self.capacity = self.capacities[fitting - 1]
         self.sites, self.filled, start = {}, 0, 0
         for matrices in self.window:
             assert self.pool is not None
-            matrices.open(self.pool[start:])
-            start += matrices.size
+            matrices.open(self.pool[start:], self.capacity)
+            start += matrices.size(self.capacity)
             fields = {"sums": matrices.sums, "counts": matrices.counts}
             self.sites[matrices.site] = Site(matrices.top_k, fields, matrices.share)
 
@@ -155,12 +173,11 @@ class Covariance(Statistic):
         return next(matrices.shape[1] for matrices in self.matrices if matrices.site == site)
 
     def _append(self, to: Matrices, x: Tensor, topk_ids: Tensor | None = None) -> None:
-        if self.pool is not None and to.size:  # there is no pool while vLLM profiles its memory
+        if self.pool is not None and to.shape[0]:  # there is no pool while vLLM profiles
             append = buffer_rows_triton if x.is_cuda else buffer_rows_torch
             pools = self.pool.view(self.dtype), self.pool.view(torch.int32)
             append(x, topk_ids, to.mask, to.place, self.filled_on_device, *pools)
 
 
 def _aligned(size: int) -> int:
-    unit = ALIGNMENT * torch.float32.itemsize
-    return -(-size // unit) * unit
+    return -(-size // UNIT) * UNIT
