@@ -6,6 +6,8 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -15,10 +17,16 @@ sys.path += [str(HERE.parent / "build"), str(HERE.parent)]
 
 import upstream  # noqa: E402
 from vllm_calib.statistics import STATISTICS  # noqa: E402
+from whole_job import run_job  # noqa: E402
+from yardstick import FURTHER, WORKLOADS  # noqa: E402
 
 WINDOW = 12
 CHEAP = {entry.switch: "1" for entry in STATISTICS.values() if not entry.large}
 CUT = {"VLLM_CALIB_MAX_LAYER": str(WINDOW - 1)}
+WIDE = {"hf_overrides": {"num_hidden_layers": 24, "num_experts": 256, "moe_intermediate_size": 512}}
+# Enough for each workload, and little enough for two engines on one card.
+SHARING = {"kv_cache_memory_bytes": 6700 << 20, "gpu_memory_utilization": 0.05}
+USUAL = ["cheap", "covariance", "early-exit"]
 
 
 class Case(NamedTuple):
@@ -34,6 +42,9 @@ CASES = {
     "cheap": Case("stock", CHEAP, {}),
     "covariance": Case("stock-window", CUT | {"VLLM_CALIB_CAPTURE_INPUT_COV": "1"}, {}),
     "early-exit": Case("stock", CUT, {}),
+    "off": Case("stock", {}, {}),
+    "stock-256": Case(None, {}, WIDE),
+    "cheap-256": Case("stock-256", CHEAP, WIDE),
 }
 
 
@@ -46,47 +57,111 @@ def clean_environment(stock: bool) -> dict[str, str]:
     return environment | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
+def cold_environment(stock: bool, folder: Path) -> dict[str, str]:
+    """Compiling takes time and memory, so all start with empty caches."""
+    caches = {"VLLM_CACHE_ROOT": str(folder), "TRITON_CACHE_DIR": str(folder / "triton")}
+    return clean_environment(stock) | caches
+
+
+def run_yardsticks(
+    cases: list[tuple[Case, list[str]]], repeats: int, engine: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """Each case has flags for yardstick.py. All start at once, and are timed in turn."""
+    engines, results, started = [], [], time.time()
+    with ExitStack() as stack:
+        for case, flags in cases:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            words = [HERE / "yardstick.py", folder / "result.json", repeats]
+            words += [json.dumps(case.engine | engine), "--ready", folder / "ready", *flags]
+            process = subprocess.Popen(
+                [sys.executable, *map(str, words)],
+                env=cold_environment(case.baseline is None, folder) | case.variables,
+                stdin=subprocess.PIPE,
+                stdout=sys.stderr,
+            )
+            stack.callback(process.terminate)
+            engines.append((process, folder, "stock" if case.baseline is None else "capture"))
+        while any(p.poll() is None and not (at / "ready").exists() for p, at, _ in engines):
+            time.sleep(0.2)
+        for process, folder, kind in engines:
+            process.communicate(b"\n")
+            if process.returncode:
+                sys.exit(f"error: the {kind} run ended with status {process.returncode}")
+            results.append(result := json.loads((folder / "result.json").read_text()))
+            if (result["vllm"] == upstream.VERSION) != (kind == "stock"):
+                sys.exit(f"error: the {kind} run imported vLLM {result['vllm']}")
+            result["ready_seconds"] = round((folder / "ready").stat().st_mtime - started)
+            if len(cases) > 1:
+                result.pop("other_memory_mib", None)  # it would count the other engine's
+            print(result, file=sys.stderr)  # kept if a later engine fails
+    return results
+
+
 def run_yardstick(case: Case, repeats: int, engine: dict[str, Any]) -> dict[str, Any]:
-    stock = case.baseline is None
-    environment = clean_environment(stock) | case.variables
-    with tempfile.TemporaryDirectory() as folder:
-        environment["VLLM_CACHE_ROOT"] = folder  # compiling takes memory, so all start cold
-        file = Path(folder, "result.json")
-        command = [HERE / "yardstick.py", file, repeats, json.dumps(case.engine | engine)]
-        subprocess.run(
-            [sys.executable, *map(str, command)], env=environment, check=True, stdout=sys.stderr
-        )
-        result = json.loads(file.read_text())
-    if (result["vllm"] == upstream.VERSION) != stock:
-        sys.exit(f"error: the {'stock' if stock else 'capture'} run imported vLLM {result['vllm']}")
-    return result
+    return run_yardsticks([(case, [])], repeats, engine)[0]
+
+
+def run_peer(python: str, repeats: int, folder: Path, ours: dict[str, Any]) -> dict[str, Any]:
+    command = [python, "-E", str(HERE / "peer.py"), str(folder / "peer.json"), str(repeats)]
+    subprocess.run(command, check=True, stdout=sys.stderr)
+    result = json.loads((folder / "peer.json").read_text())
+    return result | {"ours_over_peer": compare(ours, result)["prefill_ratio"]}
 
 
 def compare(capture: dict[str, Any], stock: dict[str, Any]) -> dict[str, float]:
     """The baseline is stock's fastest repeat, so noise can only count against capture."""
-    ratios = {
+    found = {
         f"{workload}_ratio": round(median(capture[workload]) / max(stock[workload]), 3)
-        for workload in ("prefill", "decode")
+        for workload in WORKLOADS | FURTHER
+        if workload in capture and workload in stock
     }
-    return ratios | {"extra_memory_mib": capture["other_memory_mib"] - stock["other_memory_mib"]}
+    for ours, name in (
+        ("extra_memory_mib", "other_memory_mib"),
+        ("extra_allocated_mib", "allocated_mib"),
+    ):
+        if name in capture and name in stock:
+            found[ours] = capture[name] - stock[name]
+    return found
+
+
+def parse() -> argparse.Namespace:
+    ours = [name for name, case in CASES.items() if case.baseline]
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--cases", nargs="+", choices=[*ours, "job"], default=USUAL)
+    add("--repeats", type=int, default=5)
+    add("--engine", default="{}", help="further LLM keywords for all but the job, as JSON")
+    add("--thorough", action="store_true", help="small batches, skew and kernel times, for cheap")
+    add("--side-by-side", action="store_true", help="start two engines at once; needs 140 GiB")
+    add("--peer-python", help="also time the peer, with this interpreter that has Transformers 5")
+    return parser.parse_args()
 
 
 def main() -> None:
-    ours = [name for name, case in CASES.items() if case.baseline]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=ours, default=ours)
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--engine", default="{}", help="further LLM keywords for all, as JSON")
-    arguments = parser.parse_args()
-    engine = json.loads(arguments.engine)
+    given = parse()
+    engine = (SHARING if given.side_by_side else {}) | json.loads(given.engine)
     results: dict[str, Any] = {"engine": engine}
-    for name in arguments.cases:
-        baseline = str(CASES[name].baseline)
-        for needed in name, baseline:
-            if needed not in results:
-                results[needed] = run_yardstick(CASES[needed], arguments.repeats, engine)
-                print(needed, results[needed], file=sys.stderr)  # kept if a later engine fails
-        results[name] |= {"baseline": baseline} | compare(results[name], results[baseline])
+    thorough = ["--profile", "--workloads", *WORKLOADS, *FURTHER] if given.thorough else []
+
+    def run(*names: str) -> None:
+        left = [name for name in names if name not in results]
+        for group in filter(None, [left] if given.side_by_side else ([name] for name in left)):
+            cases = [(CASES[n], thorough if n in ("cheap", "stock") else []) for n in group]
+            results.update(zip(group, run_yardsticks(cases, given.repeats, engine), strict=True))
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for name in given.cases:
+            if name == "job":
+                run("stock")
+                results[name] = run_job(folder, cold_environment(False, folder), results["stock"])
+                print(results[name], file=sys.stderr)
+            else:
+                run(name, baseline := str(CASES[name].baseline))
+                results[name] |= {"baseline": baseline} | compare(results[name], results[baseline])
+        if given.peer_python:
+            run("cheap")
+            results["peer"] = run_peer(given.peer_python, given.repeats, folder, results["cheap"])
     print(json.dumps(results, indent=2))
 
 

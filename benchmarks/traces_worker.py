@@ -5,19 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from vllm.v1.worker.gpu_worker import Worker
 
+import yardstick_worker
 from traces import EOS, GO, READY
-from yardstick import WorkerCalls
 
 EOS_SCALE = 1.68
 """Makes EOS the likeliest of 151,936 random logits about once in 250 tokens."""
 
 
-class SeededWorker(WorkerCalls, Worker):
+class SeededWorker(yardstick_worker.SeededWorker):
     def load_model(self, **keywords: Any) -> None:
         super().load_model(**keywords)
-        self.seed_weights()
         self.model_runner.get_model().lm_head.weight.data[EOS] *= EOS_SCALE
         self.is_held = True
 

@@ -1,13 +1,15 @@
-"""Time whichever vLLM is importable on Qwen3-30B-A3B's shape. throughput.py runs it.
+"""Time whichever vLLM is importable on Qwen3-30B-A3B's shape. throughput.py runs it."""
 
-python benchmarks/yardstick.py RESULT.json REPEATS ENGINE_ARGUMENTS_AS_JSON
-"""
-
+import argparse
 import json
 import os
 import sys
+import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -24,22 +26,54 @@ ENGINE = {
 }
 # Requests, tokens in each prompt, and tokens generated after it.
 WORKLOADS = {"prefill": (128, 2048, 1), "decode": (256, 16, 256)}
+FURTHER = {
+    "decode-16": (16, 16, 96),
+    "decode-1": (1, 16, 192),
+    "skewed-prefill": (48, 2048, 1),
+    "skewed-decode": (256, 16, 96),
+}
+PROFILED = {"prefill": (8, 2048, 1), "decode": (256, 16, 8)}
 # vLLM's dummy weights are almost zero, and would send all tokens to the same experts.
 # Small writes to the residual stream keep the tokens distinct through every layer.
-WEIGHT_SCALES = {"embed_tokens": 1.0, "o_proj": 0.002, "w2_weight": 0.002, "": 0.02}
+WEIGHT_SCALES = {"embed_tokens": 1.0, "o_proj": 0.002, "w2_weight": 0.002, "down": 0.002, "": 0.02}
+SKEW = 0.5
+"""A part that all embeddings share, which makes the routers favour some experts."""
+
+
+def seed(model: torch.nn.Module, skewed: bool = False) -> None:
+    torch.manual_seed(0)
+    for name, parameter in model.named_parameters():
+        scale = next(scale for part, scale in WEIGHT_SCALES.items() if part in name)
+        if parameter.dim() == 1:
+            torch.nn.init.ones_(parameter)
+        else:
+            torch.nn.init.normal_(parameter, SKEW * (skewed and "embed_tokens" in name), scale)
 
 
 class WorkerCalls:
     model_runner: Any
 
-    def seed_weights(self) -> None:
-        torch.manual_seed(0)
-        for name, parameter in self.model_runner.get_model().named_parameters():
-            scale = next(scale for part, scale in WEIGHT_SCALES.items() if part in name)
-            if parameter.dim() == 1:
-                torch.nn.init.ones_(parameter)
-            else:
-                torch.nn.init.normal_(parameter, std=scale)
+    def seed_weights(self, skewed: bool = False) -> None:
+        seed(self.model_runner.get_model(), skewed)
+
+    def expert_load(self) -> list[list[int]]:
+        sites = self.model_runner.calib.statistics["routing-stats"].sites.values()
+        return [site.fields["counts"].sum((0, 1)).tolist() for site in sites]
+
+    def watch_kernels(self) -> None:
+        self.watcher = torch.profiler.profile(activities=torch.profiler.supported_activities())
+        self.watcher.start()
+
+    def watched_kernels(self) -> dict[str, list[float]]:
+        """For each kernel and grid that runs in every layer: its calls and median microseconds."""
+        self.watcher.stop()
+        with tempfile.TemporaryDirectory() as folder:
+            self.watcher.export_chrome_trace(f"{folder}/trace.json")
+            events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
+        times, layers = defaultdict(list), len(self.model_runner.kv_caches)
+        for event in (event for event in events if event.get("cat") == "kernel"):
+            times[f"{event['name'][:60]} {event['args'].get('grid')}"].append(event["dur"])
+        return {k: [len(v), round(median(v), 1)] for k, v in times.items() if len(v) >= layers}
 
     def describe(self) -> dict[str, Any]:
         runner = self.model_runner
@@ -57,6 +91,7 @@ class WorkerCalls:
         return found | {
             "gpu": torch.cuda.get_device_name(),
             "kv_cache_mib": kv_cache >> 20,
+            "allocated_mib": (torch.cuda.memory_allocated() - kv_cache) >> 20,
             "other_memory_mib": (total - free - kv_cache) >> 20,
         }
 
@@ -80,8 +115,17 @@ def generate(llm: Any, requests: int, prompt_tokens: int, new_tokens: int) -> tu
     return sum(prompt_tokens + len(output.outputs[0].token_ids) - 1 for output in outputs), seconds
 
 
-def measure(repeats: int, engine_arguments: dict[str, Any]) -> dict[str, Any]:
+def measure(
+    repeats: int,
+    engine_arguments: dict[str, Any],
+    workloads: Sequence[str] = tuple(WORKLOADS),
+    profile: bool = False,
+    when_ready: Callable[[], object] = bool,
+) -> dict[str, Any]:
     import vllm
+
+    def call(method: str, *arguments: Any) -> Any:
+        return llm.collective_rpc(method, args=arguments)[0]
 
     started = time.perf_counter()
     llm = vllm.LLM(str(MODEL), **ENGINE | engine_arguments)
@@ -94,19 +138,51 @@ def measure(repeats: int, engine_arguments: dict[str, Any]) -> dict[str, Any]:
         "start_up_seconds": round(time.perf_counter() - started),
         "tokens": 0,
     }
-    llm.collective_rpc("seed_weights")
-    for name, shape in WORKLOADS.items():
+    when_ready()
+    counts_load = "VLLM_CALIB_CAPTURE_ROUTING_STATS" in os.environ
+    for name in workloads:
+        call("seed_weights", name.startswith("skewed"))
+        before = torch.tensor(call("expert_load")) if counts_load else None
+        shape = (WORKLOADS | FURTHER)[name]
         runs = [generate(llm, *shape) for _ in range(1 + repeats)]  # the first one warms up
         result[name] = [round(tokens / seconds) for tokens, seconds in runs[1:]]
         result["tokens"] += sum(tokens for tokens, _ in runs)
+        if before is not None:
+            load = (torch.tensor(call("expert_load")) - before).double()
+            result[f"{name}_peak_load"] = round(float((load.amax(1) / load.mean(1)).mean()), 1)
+        print(name, result[name], file=sys.stderr)
     if any(name.startswith("VLLM_CALIB_CAPTURE_") for name in os.environ):
         from vllm_calib.driver.worker_calls import Workers
 
         result["tokens_captured"] = Workers.of(llm).audit(result["tokens"], "after the benchmark")
-    result |= llm.collective_rpc("describe")[0]
+    result |= call("describe")
+    for name in PROFILED if profile else ():  # last, since the profiler slows all that follows
+        call("seed_weights")
+        call("watch_kernels")
+        generate(llm, *PROFILED[name])
+        result[f"{name}_kernels"] = call("watched_kernels")
     llm.llm_engine.engine_core.shutdown()
     return result
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("result", type=Path, help="a JSON file to write")
+    parser.add_argument("repeats", type=int)
+    parser.add_argument("engine", type=json.loads, help="further LLM keywords, as JSON")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS | FURTHER, default=WORKLOADS)
+    parser.add_argument("--profile", action="store_true", help="also time each kernel")
+    parser.add_argument("--ready", type=Path, help="once started, make this file and await a line")
+    given = parser.parse_args()
+
+    def wait() -> None:
+        if given.ready:
+            given.ready.touch()
+            input()
+
+    result = measure(given.repeats, given.engine, given.workloads, given.profile, wait)
+    given.result.write_text(json.dumps(result))
+
+
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(json.dumps(measure(int(sys.argv[2]), json.loads(sys.argv[3]))))
+    main()
