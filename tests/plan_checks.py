@@ -15,9 +15,15 @@ from vllm_calib.settings import Settings
 COUNTS = 2048
 """Bytes that may be missing: tiny models have so few others that their counts show."""
 
+SPARE = 1 << 40
+
 
 def held_by(worker):
     """Runs in the worker."""
+    from vllm.v1.core.kv_cache_utils import max_memory_usage_bytes
+
+    from vllm_calib.capture.memory import growth_limit
+
     runner, statistics = worker.model_runner, {}
     for name, statistic in runner.calib.statistics.items():
         tensors = [tensor for site in statistic.sites.values() for tensor in site.fields.values()]
@@ -28,6 +34,8 @@ def held_by(worker):
     return {
         "weights": sum(weight.nbytes for weight in runner.get_model().parameters()),
         "statistics": statistics,
+        "request_cache": max_memory_usage_bytes(runner.vllm_config, specs),
+        "growth_limits": [growth_limit(runner.vllm_config, n, SPARE) for n in (SPARE, 1)],
         "token_cache": sum(
             spec.real_page_size_bytes // spec.block_size
             for spec in specs
@@ -48,6 +56,7 @@ def assert_memory_as_planned(llm, model, arguments):
         plan, held = Worker(setup, stage), workers[stage * setup.tensors]
         assert plan.weights() == pytest.approx(held["weights"], rel=0.01)
         assert plan.token_cache() == held["token_cache"]
+        assert held["growth_limits"] == [SPARE - 2 * held["request_cache"], 1]
         sizes = plan.statistics() | {"input-covariance": sum(plan.covariance(BUFFER_GROWTH))}
         for name, size in held["statistics"].items():
             if name == "input-covariance" and setup.tensors > 1:  # the plan has the worst turns

@@ -101,6 +101,33 @@ def test_bad_input(text, flags, cause, plan, tmp_path):
     assert found.status == 1 and cause in found.error
 
 
+@pytest.mark.parametrize(
+    ("layers", "mode", "measured_mib"),
+    [
+        (48, "--enforce-eager", 3513),
+        (48, "--no-enforce-eager", 4919),
+        (2, "--no-enforce-eager", 3921),
+    ],
+)
+def test_working_memory_is_near_what_test_gpu_plan_measured(plan, layers, mode, measured_mib):
+    shape = "--hf-overrides", json.dumps({"num_hidden_layers": layers}), "--max-model-len", 32768
+    found = plan(QWEN, "--memory", 140, mode, *shape)
+    assert found.working == pytest.approx(measured_mib << 20, rel=0.1)
+
+
+def test_buffers_grow_only_into_memory_that_nothing_needs(plan):
+    def covariance(memory, *flags):
+        words = "--memory", memory, "--capture", "input-covariance", "--max-layer", 11, *flags
+        found = plan(QWEN, *words)
+        assert (found.fits, found.passes) == ("yes", 1)
+        return found.statistics["input-covariance"]["memory"] / GIB
+
+    assert covariance(140) == pytest.approx(15.77, abs=0.01)
+    assert covariance(140, "--input-cov-gib", 14) == 14
+    crowded = "--input-cov-gib", 16, "--max-model-len", 400_000
+    assert covariance(50, *crowded) == pytest.approx(13.51, abs=0.01)
+
+
 @pytest.mark.cpu
 def test_the_passes_and_the_disk_are_those_of_the_run(plan, tiny, tmp_path):
     flags = "--capture", "all", "--input-cov-gib", 0.006, "--max-model-len", 61

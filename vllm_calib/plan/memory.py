@@ -11,8 +11,9 @@ MIB = 1 << 20
 # Fitted to what vLLM's profiler finds. See docs/planning.md.
 LOGIT_BYTES = 14
 HIDDEN_COPIES = 3
-LIBRARIES = 230 * MIB
-GRAPHS, GRAPHS_A_LAYER = 380 * MIB, 10 * MIB
+LIBRARIES = 250 * MIB
+GRAPHS, A_GRAPHS_LAYER = 360 * MIB, 210 << 10
+GRAPH_SIZES = 1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)
 # vLLM builds these on every pipeline stage, though one stage uses them.
 HEAD_ON_ALL = {"GptOss", "GraniteMoe", "Mixtral", "Olmoe", "Qwen2Moe", "Qwen3Moe", "Qwen3Next"}
 EMBEDDING_ON_ALL = {*HEAD_ON_ALL, "Qwen3_5Moe"}
@@ -109,7 +110,9 @@ class Worker:
         logits = self.is_last * setup.sequences * setup.shape.vocabulary * LOGIT_BYTES
         forward = step * (widest + HIDDEN_COPIES * self.hidden)
         total = step * workspace + max(forward, step * self.hidden + logits)
-        graphs = GRAPHS + GRAPHS_A_LAYER * len(self.layers)
+        # vLLM captures a size once for mixed batches, and once more if decode can fill it.
+        count = sum(size <= setup.sequences * n for size in GRAPH_SIZES for n in (1, 2))
+        graphs = GRAPHS + A_GRAPHS_LAYER * count * len(self.layers)
         return total + LIBRARIES * setup.device.is_gpu + graphs * setup.has_graphs
 
     def token_cache(self) -> int:
