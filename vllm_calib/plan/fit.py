@@ -12,7 +12,7 @@ from vllm_calib.defaults import (
 from vllm_calib.plan.memory import Worker
 from vllm_calib.plan.setup import Setup, workers_of
 from vllm_calib.statistics import COVARIANCE
-from vllm_calib.statistics.windows import split_evenly
+from vllm_calib.statistics.windows import pool_sizes, split_evenly
 
 CUDA_CONTEXT = 600 << 20
 """A worker has this before vLLM looks at the free memory."""
@@ -79,11 +79,10 @@ def _covariance(setup: Setup, worker: Worker, spare: int) -> tuple[int, int, str
     elif room < max(layers):
         fault = f"covariance needs {size(max(layers))} for one layer, and has {size(room)}"
     windows = split_evenly(layers, max(room, *layers))
-    grown = worker.covariance(BUFFER_GROWTH)
-    least, most = (max(sum(each[window]) for window in windows) for each in (layers, grown))
     if setup.device.is_gpu and not setup.fixed_cache:
         room = min(room, spare - KEPT_REQUESTS * worker.sequence_cache())
-    return max(least, min(most, room)), len(windows), fault
+    _, pool = pool_sizes(layers, worker.covariance(BUFFER_GROWTH), windows, room)
+    return pool, len(windows), fault
 
 
 def size(count: float) -> str:

@@ -28,7 +28,7 @@ from vllm_calib.kernels.gram_triangles import (
 from vllm_calib.options import Options
 from vllm_calib.sites import layer_of
 from vllm_calib.statistics.base import Site, Statistic
-from vllm_calib.statistics.windows import split_evenly
+from vllm_calib.statistics.windows import pool_sizes, split_evenly
 
 UNIT = ALIGNMENT * torch.float32.itemsize
 
@@ -112,8 +112,7 @@ class Covariance(Statistic):
                 f"{remedy}make room with --max-layer, --gpu-memory-utilization or --input-cov-gib"
             )
         spans, grown = split_evenly(sizes, budget), [size for _, size in self.layers(grown=True)]
-        self.room, most = (max(sum(each[span]) for span in spans) for each in (sizes, grown))
-        size = max(self.room, min(most, growth_limit // UNIT * UNIT))
+        self.room, size = pool_sizes(sizes, grown, spans, growth_limit // UNIT * UNIT)
         self.pool = self.mask.new_empty(size, dtype=torch.uint8)
         if not can_replay:
             self.open_window([matrices.site for matrices in self.matrices])

@@ -12,6 +12,14 @@ def split_evenly(sizes: Sequence[int], budget: int) -> list[slice]:
     return _fill(sizes, limits[least])
 
 
+def pool_sizes(
+    sizes: Sequence[int], grown: Sequence[int], windows: Sequence[slice], limit: int
+) -> tuple[int, int]:
+    """What the largest window needs, and what it gets if layers may grow as far as `limit`."""
+    least, most = (max(sum(each[window]) for window in windows) for each in (sizes, grown))
+    return least, max(least, min(most, limit))
+
+
 def _fill(sizes: Sequence[int], limit: int) -> list[slice]:
     windows, start = [], 0
     for end in range(1, len(sizes) + 1):
