@@ -1,13 +1,12 @@
 """The taps of a router, and of the experts' inputs and outputs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from vllm_calib.capture.rows import Rows
-from vllm_calib.capture.side_stream import Work
 from vllm_calib.capture.tap import ColumnTap, Tap
 from vllm_calib.defaults import MAX_DOMAINS
 from vllm_calib.errors import CalibError
@@ -35,11 +34,11 @@ class RouterTap(Tap):
 class ExpertInputTap(ColumnTap):
     """Readers get the input and the top-k ids. Totals: squares, weighted_squares, maxima."""
 
-    def adding(self, x: Tensor, routing: Routing) -> Iterator[Work]:
+    def add(self, x: Tensor, routing: Routing) -> None:
         if self.adds:
             on_gpu = expert_column_totals.expert_column_totals_triton
             add = on_gpu if x.is_cuda else expert_column_totals.expert_column_totals_torch
-            yield partial(add, x, routing, self.rows.mask, **self.totals)
+            self.launch(partial(add, x, routing, self.rows.mask, **self.totals))
 
 
 class ExpertOutputTap(Tap):
@@ -65,8 +64,8 @@ class ExpertOutputTap(Tap):
             fields |= request(routing)
         return Epilogue(**fields)
 
-    def adding(self, epilogue: Epilogue, routing: Routing) -> Iterator[Work]:
+    def add(self, epilogue: Epilogue, routing: Routing) -> None:
         if self.adds:
             kernels, mask = output_totals, self.rows.mask
             add = kernels.output_totals_triton if mask.is_cuda else kernels.output_totals_torch
-            yield partial(add, epilogue, routing, mask, self.rows.domains, **self.totals)
+            self.launch(partial(add, epilogue, routing, mask, self.rows.domains, **self.totals))

@@ -63,6 +63,7 @@ class MoeTaps:
             for _ in range(2)
         )
         self.side = side
+        self.gate_up.launch = self.down.launch = self.output.launch = side.start
         self._input: Tensor | None = None
         self._pass: ExpertPass | None = None
 
@@ -112,14 +113,14 @@ class MoeTaps:
         assert unquantized is not None
         if x.dtype != unquantized.dtype and self.gate_up.used:
             x = self._gathered(unquantized)
-        self.side.start(*self.gate_up.adding(x, routing))
+        self.gate_up.add(x, routing)
         for read in self.gate_up.readers:
             read(x, routing.topk_ids)
 
     def read_intermediate(self, x: Tensor) -> Epilogue | None:
         assert self._pass is not None
         (given, routing, tiles, _), is_partial = self._pass, self.shares.is_partial
-        self.side.start(*self.down.adding(x, given if is_partial else routing))
+        self.down.add(x, given if is_partial else routing)
         if self.down.readers and is_partial:
             x = self.shares.group.all_gather(x, 1)
         for read in self.down.readers:
@@ -146,7 +147,7 @@ class MoeTaps:
             )
             finish(epilogue, whole.flatten(0, 1))
             self._pass = self._pass._replace(epilogue=epilogue)
-        self.side.start(*self.output.adding(epilogue, routing))
+        self.output.add(epilogue, routing)
 
     def read_outputs(self, fused: Tensor) -> None:
         ended, self._pass = self._pass, None

@@ -19,17 +19,15 @@ class SideStream:
         self.running: list[Work] = []
         """These hold their tensors, or torch would give that memory away."""
 
-    def start(self, *works: Work) -> None:
-        """After all that the model has launched. Nothing may change their inputs until `join`."""
-        if self.stream is None or not works:
-            for work in works:
-                work()
+    def start(self, work: Work) -> None:
+        """After all that the model has launched. Nothing may change its inputs until `join`."""
+        if self.stream is None:
+            work()
             return
-        self.running += works
+        self.running.append(work)
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
-            for work in works:
-                work()
+            work()
 
     def join(self) -> None:
         if self.stream is not None and self.running:
