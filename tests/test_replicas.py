@@ -28,7 +28,8 @@ def kill_a_replica():
 
 @pytest.mark.cpu
 def test_two_replicas_with_one_killed_equal_one_device(chat_model, tmp_path, variables):
-    model, data = chat_model(True), write_prompts(tmp_path / "prompts.jsonl", 40)
+    """So many prompts that the lost work is redone before the run is cut in halves."""
+    model, data = chat_model(True), write_prompts(tmp_path / "prompts.jsonl", 72)
     words = "run", model, "--data", data, *FLAGS
     assert forked.command(*words, "--out", tmp_path / "one").status == 0
 
