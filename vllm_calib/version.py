@@ -1,1 +1,1 @@
-VERSION = "0.21.0+calib.5"
+VERSION = "0.21.0+calib.6"
