@@ -16,6 +16,10 @@ FULL = "--gpu-memory-utilization", 0.95, "--max-model-len", 32768, "--load-forma
 CASES = {
     "48 layers, eagerly": [],
     "48 layers, with graphs": ["--no-enforce-eager"],
+    "24 layers, with graphs for 64 sequences": [
+        *("--hf-overrides", '{"num_hidden_layers": 24}', "--max-num-seqs", 64),
+        "--no-enforce-eager",
+    ],
     "everything, in two passes": [
         *("--capture", "all", "--input-cov-gib", 1.5, "--block-outputs-subset-size", 1),
         *("--hf-overrides", '{"num_hidden_layers": 2}', "--max-new-tokens", 8),
