@@ -16,7 +16,7 @@ from test_replicas import QUICK, kill_a_replica
 from trace_checks import read_rows
 from vllm_calib import CalibError, open_run
 from vllm_calib.data.spool import in_order
-from vllm_calib.store.halves import first_half
+from vllm_calib.store.halves import both_halves, first_half
 from vllm_calib.store.layout import Layout
 from vllm_calib.store.unfinished import last_good_checkpoint
 
@@ -117,3 +117,10 @@ def test_a_damaged_half_does_not_stop_a_resume(tmp_path):
     (layout.checkpoint / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(CalibError, match=f"{file.name} is damaged"):
         first_half(open_run(layout.checkpoint))
+
+
+def test_an_expert_without_tokens_in_the_second_half_has_no_sums_there():
+    first = {"counts": np.array([1, 1]), "sums": np.array([[0.3, 1], [1, 2]])}
+    whole = {"counts": np.array([1, 3]), "sums": np.array([[0.1 + 0.2, 1], [4, 2 - 1e-9]])}
+    second = both_halves(whole, first)[1]
+    assert (second["counts"].tolist(), second["sums"].tolist()) == ([0, 2], [[0, 0], [3, 0]])

@@ -31,8 +31,11 @@ def first_half(run: Run) -> Half:
 
 
 def both_halves(whole: Fields, first: Fields) -> tuple[Fields, Fields]:
-    """Of one site. Rounding must not leave a sum of squares below 0."""
-    return first, {name: (whole[name] - first[name]).clip(0) for name in whole}
+    """Of one site. Rounding must not leave a sum below 0, or one of no tokens."""
+    second = {name: (whole[name] - first[name]).clip(0) for name in whole}
+    for array in second.values():
+        array[second["counts"] == 0] = 0
+    return first, second
 
 
 def _why_none(manifest: dict[str, Any]) -> str:
