@@ -25,6 +25,8 @@ MAX_DOMAINS = 128
 
 DRIVER_KEY = "calib_driver"
 """Set in the engine's additional_config by our driver, which can replay tokens and join engines."""
+UNFILTERED_KEY = "calib_unfiltered"
+"""Set beside it if no request will use top-k or top-p."""
 
 GIB = 1 << 30
 

@@ -4,7 +4,7 @@ import os
 import weakref
 from typing import Any
 
-from vllm_calib.defaults import DRIVER_KEY
+from vllm_calib.defaults import DRIVER_KEY, UNFILTERED_KEY
 
 _runners: list[tuple[int, weakref.ref[Any]]] = []
 _clients: list[tuple[int, weakref.finalize]] = []
@@ -33,6 +33,11 @@ def is_alone(config: Any) -> bool:
 
 def is_driven(config: Any) -> bool:
     return isinstance(extra := config.additional_config, dict) and DRIVER_KEY in extra
+
+
+def is_unfiltered(config: Any) -> bool:
+    """Whether the driver has promised that no request uses top-k or top-p."""
+    return isinstance(extra := config.additional_config, dict) and UNFILTERED_KEY in extra
 
 
 def workers_are_elsewhere() -> bool:

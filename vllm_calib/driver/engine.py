@@ -1,5 +1,6 @@
 """Start and stop vLLM."""
 
+import gc
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import Any
 
 from vllm_calib import refusals
 from vllm_calib.defaults import CPU_BATCH_TOKENS, DRIVER_KEY
-from vllm_calib.driver import record, watchdog
+from vllm_calib.driver import inspection, record, watchdog
 from vllm_calib.driver.worker_calls import Workers
 from vllm_calib.errors import CalibError, one_line
 from vllm_calib.settings import CPU_FALLBACK
@@ -48,7 +49,7 @@ def read_model_config(model: str, engine_args: dict[str, Any]) -> Any:
     require_platform()
     from vllm import EngineArgs
 
-    with _told_as(f"cannot use {model}"):
+    with _told_as(f"cannot use {model}"), inspection.by_forking():
         return EngineArgs(model=model, **engine_args).create_model_config()
 
 
@@ -82,11 +83,16 @@ def sized_arguments(model_config: Any, longest: int, given: dict[str, Any]) -> d
     return {"max_model_len": context} | text_only | given
 
 
+def marked(arguments: dict[str, Any], key: str) -> dict[str, Any]:
+    """With a mark that the workers can see."""
+    extra = (arguments.get("additional_config") or {}) | {key: True}
+    return arguments | {"additional_config": extra}
+
+
 @contextmanager
 def started(model: str, arguments: dict[str, Any], background: Executor) -> Iterator[Engine]:
     """It takes and gives token ids only. It shuts down in the background, which takes seconds."""
-    extra = (arguments.get("additional_config") or {}) | {DRIVER_KEY: True}
-    arguments = arguments | {"skip_tokenizer_init": True, "additional_config": extra}
+    arguments = marked(arguments, DRIVER_KEY) | {"skip_tokenizer_init": True}
     with refusals.raised_here(), _told_as(NO_START):
         engine = _start(model, _for_platform(arguments))
     try:
@@ -124,10 +130,23 @@ def _start(model: str, arguments: dict[str, Any]) -> Engine:
         return Engine(core.config, core, InputProcessor(core.config), Workers(core.call_workers))
     from vllm import LLM
 
-    llm = LLM(model, **arguments)
+    with _heap_frozen():
+        llm = LLM(model, **arguments)
     inner = llm.llm_engine
     watchdog.watch(inner.engine_core)
     return Engine(inner.vllm_config, inner.engine_core, inner.input_processor, Workers.of(llm))
+
+
+@contextmanager
+def _heap_frozen() -> Iterator[None]:
+    """A forked engine collects garbage nine times as it starts, each time through all imports."""
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
 
 
 @contextmanager

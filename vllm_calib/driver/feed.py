@@ -82,6 +82,8 @@ class EngineFeed:
         self.top_k = min(generation.logits_top_k, config.model_config.get_vocab_size())
         self.thinks = config.reasoning_config is not None
         self.running, self.paused = 0, False
+        self.can_hold = engines == 1 and not hasattr(self.core, "engine_core")
+        self.step_tokens, self.missing_tokens = config.scheduler_config.max_num_batched_tokens, 0
 
     def send(self, request: Request) -> None:
         from vllm import SamplingParams
@@ -104,11 +106,18 @@ class EngineFeed:
             },
         )
         tokens = tokens_input(prompt.ids.tolist() + begun.answer)
-        self.core.add_request(self.inputs.process_inputs(name, tokens, sampling, ("generate",)))
+        processed = self.inputs.process_inputs(name, tokens, sampling, ("generate",))
+        # An idle engine would race us, and Triton would compile anew for its odd batches.
+        if self.can_hold and not self.running and not self.paused:
+            self.core.sleep(0, "keep")
+            self.missing_tokens = 2 * self.step_tokens  # async scheduling plans two steps at once
+        self.core.add_request(processed)
         self.running += 1
+        self._release(len(prompt.ids))
 
     def next_outputs(self) -> list[Output]:
         """Those of one step."""
+        self._release(self.missing_tokens)
         outputs = [self._plain(output) for output in self.core.get_output().outputs]
         self.running -= sum(output.ending is not None for output in outputs)
         return outputs
@@ -117,7 +126,7 @@ class EngineFeed:
         if not self.running or self.paused:  # data-parallel engines take 32 steps to agree on it
             return
         self.core.sleep(0, "keep")
-        self.paused = True
+        self.paused, self.missing_tokens = True, 0
         in_this_process = getattr(self.core, "engine_core", None)
         while in_this_process.batch_queue if in_this_process else self.core.outputs_queue.qsize():
             yield from self.next_outputs()
@@ -132,6 +141,12 @@ class EngineFeed:
 
     def committed(self) -> None:
         """The workers keep their totals."""
+
+    def _release(self, tokens: int) -> None:
+        if self.missing_tokens:
+            self.missing_tokens = max(self.missing_tokens - tokens, 0)
+            if not self.missing_tokens:
+                self.core.wake_up(["scheduling"])
 
     def _plain(self, output: Any) -> Output:
         ids = logprobs = b""

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from vllm_calib.data.files import Data
 from vllm_calib.data.prompts import Encoder
 from vllm_calib.data.spool import Spool
+from vllm_calib.defaults import UNFILTERED_KEY
 from vllm_calib.driver import compiling, engine, identity, record
 from vllm_calib.driver.checkpoints import Cadence, Checkpoints
 from vllm_calib.driver.engine_flags import parse_engine_flags
@@ -197,6 +198,8 @@ def _engine_arguments(job: Job, prepared: Prepared) -> dict[str, Any]:
         arguments = compiling.unless_it_pays(arguments, spool.count, spool.tokens, new_tokens)
     planned = config.hf_config.to_dict(), prepared.settings, arguments | {"dtype": config.dtype}
     require_fit(*planned, job.layout.folder, new_tokens > 0, on_gpu)
+    if job.generation.top_p == 1:
+        arguments = engine.marked(arguments, UNFILTERED_KEY)
     return arguments
 
 
