@@ -1,4 +1,4 @@
-"""vLLM's patched MoE kernel with our epilogue, and the twin. test_kernels.py runs this file."""
+"""vLLM's patched MoE kernel with our epilogues, and the twins. test_kernels.py runs this file."""
 
 import numpy as np
 import pytest
@@ -6,8 +6,18 @@ import torch
 import triton.language as tl
 from vllm.model_executor.layers.fused_moe.fused_moe import invoke_fused_moe_triton_kernel
 
-from kernel_inputs import DEVICE, DTYPES, choices, exact, grouped
+from kernel_inputs import (
+    DEVICE,
+    DTYPES,
+    assert_totals,
+    choices,
+    exact,
+    grouped,
+    real_pairs,
+    row_mask,
+)
 from vllm_calib.kernels.expert_epilogue import Epilogue, expert_epilogue_torch
+from vllm_calib.kernels.gated_epilogue import GatedEpilogue, gated_epilogue_torch
 
 INNER, TILE = 48, 32
 UNQUANTIZED = dict.fromkeys(
@@ -76,3 +86,54 @@ def test_the_epilogue(dtype, tokens, top_k, experts, width, block_size, monkeypa
             if name == "partial_maxima":
                 arrays = (array.max(0) for array in arrays)
             np.testing.assert_allclose(*arrays, rounding, 2e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "experts", "width", "block_size"),
+    [(1, 2, 16, 5, None), (23, 3, 5, 49, 16), (70, 2, 3, 32, 64)],
+)
+def test_the_gated_epilogue(dtype, tokens, top_k, experts, width, block_size, monkeypatch):
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
+    mask = row_mask(tokens)
+    real = mask[:tokens]
+    weights, ids = choices(real, top_k, experts, stray=0)
+    routing, chosen = grouped(weights, ids, block_size), ids.flatten().long()
+    x, matrices, bias = (  # small integers, so that the product is exact in any type
+        torch.randint(-1, 2, shape).to(DEVICE, dtype)
+        for shape in [(tokens, INNER), (experts, 2 * width, INNER), (experts, 2 * width)]
+    )
+    x[~real] = torch.nan
+    config = {"BLOCK_SIZE_M": routing.block_size, "BLOCK_SIZE_N": TILE, "BLOCK_SIZE_K": 32}
+    values = np.einsum("pi,poi->po", exact(x).repeat(top_k, 0), exact(matrices[chosen]))
+    values += exact(bias[chosen])
+    gate, up = np.split(values, 2, 1)
+    result = x.new_empty(ids.numel(), width)
+
+    def kernel(**totals):
+        invoke_fused_moe_triton_kernel(
+            *(x, matrices, x.new_empty(tokens, top_k, 2 * width), None, None, None),
+            *(*routing[2:5], False, top_k, config | {"GROUP_SIZE_M": 2}),
+            compute_type=getattr(tl, str(dtype).removeprefix("torch.")),
+            B_bias=bias,
+            calib_epilogue=GatedEpilogue(result, mask, **totals),
+            **UNQUANTIZED,
+        )
+
+    def twin(**totals):
+        given = torch.from_numpy(values).to(result)
+        gated_epilogue_torch(GatedEpilogue(result, mask, **totals), given, ids)
+
+    for update in kernel, twin:
+        result.zero_()
+        update()
+        limits = torch.finfo(dtype)
+        rounding = max(2 * limits.eps, 3e-6), 20 * limits.tiny * limits.eps
+        np.testing.assert_allclose(exact(result), gate / (1 + np.exp(-gate)) * up, *rounding)
+        counts, (squares, maxima) = np.zeros(experts), np.zeros((2, experts, width))
+        for token, choice, expert in real_pairs(real, ids):
+            row = exact(result[token * top_k + choice])
+            counts[expert] += 1
+            squares[expert] += row**2
+            maxima[expert] = np.maximum(maxima[expert], abs(row))
+        assert_totals(update, {"counts": counts, "squares": squares, "maxima": maxima})

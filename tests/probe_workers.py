@@ -144,7 +144,7 @@ class TwinGpuWorker(GpuWorker):
     """Runs each tap's kernel and its twin, in the same graphs and on the same tensors."""
 
     def load_model(self, **keywords):
-        from vllm_calib.capture import tap
+        from vllm_calib.capture import moe_taps, tap
         from vllm_calib.kernels import expert_column_totals, output_totals, router_totals
 
         self.twins = {}
@@ -157,15 +157,28 @@ class TwinGpuWorker(GpuWorker):
 
         def both(kernel, twin):
             def run(*arguments, **totals):
-                others = (twins_of(kernel, a) if isinstance(a, dict) else a for a in arguments)
-                twin(*others, **totals and twins_of(kernel, totals))
+                twin(*arguments, **twins_of(kernel, totals))
                 kernel(*arguments, **totals)
 
             return run
 
+        def after_the_gemm(taps, x):
+            if taps._pass.is_fused:
+                twins = twins_of(intermediate, taps.down.totals)
+                arguments = x, taps._pass.routing, taps.down.rows.mask
+                expert_column_totals.expert_column_totals_torch(*arguments, **twins)
+            return read_intermediate(taps, x)
+
+        def beside_the_write(keys, values, mask, *totals):
+            twins = (twins_of(tap.cache_write_triton, part) for part in totals)
+            tap.cache_maxima_torch(keys, values, mask, *twins)
+
+        intermediate = expert_column_totals.expert_column_totals_triton
+        read_intermediate = moe_taps.MoeTaps.read_intermediate
+        moe_taps.MoeTaps.read_intermediate = after_the_gemm
+        tap.cache_maxima_triton = beside_the_write
         for module, name in [
             (tap, "column_totals"),
-            (tap, "cache_maxima"),
             (expert_column_totals, "expert_column_totals"),
             (output_totals, "output_totals"),
             (router_totals, "router_totals"),
@@ -173,6 +186,8 @@ class TwinGpuWorker(GpuWorker):
             kernels = (getattr(module, f"{name}_{kind}") for kind in ("triton", "torch"))
             setattr(module, f"{name}_triton", both(*kernels))
         super().load_model(**keywords)
+        for dense in tap._dense_taps.values():
+            dense.is_read_elsewhere = False
 
     def twin_differences(self):
         """By kernel and total, the largest relative error of any element."""

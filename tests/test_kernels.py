@@ -88,6 +88,47 @@ def test_cache_maxima(kernel, dtype, rows, widths):
         np.testing.assert_array_equal(exact(found)[0], abs(exact(x[mask[:rows]])).max(0))
 
 
+@both("cache_write")
+@dtypes
+@pytest.mark.parametrize(
+    ("rows", "heads", "head_size", "heads_first"),
+    [(1, 1, 8, False), (19, 3, 24, True), (1100, 2, 64, False)],
+)
+def test_cache_write(kernel, dtype, rows, heads, head_size, heads_first):
+    mask, width, size = row_mask(rows), heads * head_size, 6
+    parts = [activations(mask[: rows + 2], width, dtype) for _ in range(2)]
+    blocks = rows // size + 2
+    cache = torch.ones(blocks, 2, heads, size, head_size, dtype=dtype, device=DEVICE)
+    cache = cache.permute(1, 0, 3, 2, 4)
+    cache = cache if heads_first else cache.contiguous()
+    # Unmarked rows are stored too, and a marked one may have no slot.
+    slots = torch.randperm(blocks * size)[:rows].to(DEVICE)
+    slots[1::3] = -1
+    counts = torch.zeros(2, 1, dtype=torch.int64, device=DEVICE)
+    maxima = torch.zeros(2, 1, width, device=DEVICE)
+    maxima[..., 0] = 1e6
+    totals = ({"counts": counts[n], "maxima": maxima[n]} for n in range(2))
+    kernel(*parts, cache, slots, mask, *totals)
+    assert counts.tolist() == [[mask[:rows].sum()]] * 2
+    for x, stored, found in zip(parts, cache, maxima, strict=True):
+        expected = np.ones((blocks * size, width))
+        expected[slots[slots >= 0].tolist()] = exact(x[:rows][slots >= 0])
+        np.testing.assert_array_equal(exact(stored).reshape(-1, width), expected)
+        largest = abs(exact(x[:rows][mask[:rows]])).max(0)
+        np.testing.assert_array_equal(exact(found)[0], [1e6, *largest[1:]])
+
+
+@both("choice_sum")
+@dtypes
+@pytest.mark.parametrize(("tokens", "top_k", "width"), [(1, 1, 1), (5, 3, 1030), (3, 10, 64)])
+def test_choice_sum(kernel, dtype, tokens, top_k, width):
+    torch.manual_seed(0)
+    products = torch.randint(-20, 20, (tokens, top_k, width)).to(DEVICE, dtype)  # sums are exact
+    total = products.new_full((tokens + 1, width), 7)
+    kernel(products, total[:-1])
+    assert total.tolist() == [*exact(products).sum(1).tolist(), [7] * width]
+
+
 @both("expert_column_totals")
 @pytest.mark.parametrize("block_size", [None, 16, 64])
 def test_an_experts_maximum_keeps_a_nan_in_a_real_row(kernel, block_size):
@@ -180,10 +221,13 @@ def test_output_totals(kernel, tokens, top_k, experts, width, block_size):
         saliency[place] += float(weights[token, choice]) * exact(squares[:, pair]).sum() ** 0.5
         maxima[place] = max(maxima[place], exact(largest[:, pair]).max())
     routing = grouped(weights, ids, block_size)
+    products = torch.randint(20, (tokens, top_k, width), device=DEVICE).float()
+    summed, epilogue = (products, products.new_zeros(tokens, width)), Epilogue(squares, largest)
     assert_totals(
-        lambda **totals: kernel(Epilogue(squares, largest), routing, mask, domains, **totals),
+        lambda **totals: kernel(epilogue, routing, mask, domains, summed, **totals),
         {"counts": counts, "saliency": saliency, "maxima": maxima},
     )
+    np.testing.assert_array_equal(exact(summed[1]), exact(products).sum(1))
 
 
 def test_expert_epilogue():
@@ -276,7 +320,8 @@ def test_gram_triangles(kernel, dtype, tokens, top_k, rows_per_token, experts, w
 def test_compute_sanitizer_is_clean(tool, file):
     ours = (
         "--kernel-name",
-        "regex=_totals_|_maxima_|_samples_kernel|_rows_kernel|_triangles|_epilogue|fused_moe",
+        "regex=_totals_|_maxima_|_samples_kernel|_rows_kernel|_triangles|_epilogue|fused_moe"
+        "|cache_write|choice_sum",
     )
     tests = (
         TESTS / file,

@@ -3,6 +3,8 @@
 from typing import Any
 
 from torch import Tensor
+from vllm.model_executor.layers.attention import Attention
+from vllm.v1.attention.backend import AttentionType
 
 from vllm_calib.capture.ranks import Ranks
 from vllm_calib.capture.rows import Rows
@@ -26,7 +28,19 @@ class CacheTaps:
 
     def attach(self, layer: Any) -> None:
         if self.key.used:
-            layer.calib_tap = CacheTap(self.key, self.value)
+            layer.calib_tap = tap = CacheTap(self.key, self.value)
+            if self._can_write(layer):
+                layer.impl.do_kv_cache_update, self.key.is_read_elsewhere = tap.write, True
+
+    def _can_write(self, layer: Any) -> bool:
+        """Whether the cache takes a plain copy of just the columns that this worker counts."""
+        return (
+            type(layer) is Attention
+            and type(layer.impl).__name__ == "FlashAttentionImpl"
+            and (layer.impl.attn_type, layer.impl.kv_cache_dtype) == (AttentionType.DECODER, "auto")
+            and self.key.shape[1] == self.value.shape[1] == layer.num_kv_heads * layer.head_size
+            and layer.head_size == layer.head_size_v
+        )
 
 
 class LatentTaps:

@@ -10,7 +10,7 @@ from vllm_calib.capture.rows import Rows
 from vllm_calib.capture.tap import ColumnTap, Tap
 from vllm_calib.defaults import MAX_DOMAINS
 from vllm_calib.errors import CalibError
-from vllm_calib.kernels import expert_column_totals, output_totals, router_totals
+from vllm_calib.kernels import choice_sum, expert_column_totals, output_totals, router_totals
 from vllm_calib.kernels.expert_epilogue import Epilogue
 from vllm_calib.kernels.routing import Routing
 from vllm_calib.store.shares import Share
@@ -26,7 +26,8 @@ class RouterTap(Tap):
             kernels, rows = router_totals, self.rows
             add = kernels.router_totals_triton if logits.is_cuda else kernels.router_totals_torch
             known = rows.mask, rows.domains, rows.positions
-            self.launch(partial(add, logits, topk_weights, topk_ids, *known, **self.totals))
+            work = partial(add, logits, topk_weights, topk_ids, *known, **self.totals)
+            self.launch(work, len(logits))
         for read in self.readers:
             read(logits, topk_weights, topk_ids)
 
@@ -38,7 +39,7 @@ class ExpertInputTap(ColumnTap):
         if self.adds:
             on_gpu = expert_column_totals.expert_column_totals_triton
             add = on_gpu if x.is_cuda else expert_column_totals.expert_column_totals_torch
-            self.launch(partial(add, x, routing, self.rows.mask, **self.totals))
+            self.launch(partial(add, x, routing, self.rows.mask, **self.totals), len(x))
 
 
 class ExpertOutputTap(Tap):
@@ -64,8 +65,13 @@ class ExpertOutputTap(Tap):
             fields |= request(routing)
         return Epilogue(**fields)
 
-    def add(self, epilogue: Epilogue, routing: Routing) -> None:
+    def add(self, epilogue: Epilogue, routing: Routing, products: Tensor, total: Tensor) -> None:
+        """Also adds up each token's products, in the same launch."""
         if self.adds:
-            kernels, mask = output_totals, self.rows.mask
-            add = kernels.output_totals_triton if mask.is_cuda else kernels.output_totals_torch
-            self.launch(partial(add, epilogue, routing, mask, self.rows.domains, **self.totals))
+            kernels, rows = output_totals, self.rows
+            add = kernels.output_totals_triton if total.is_cuda else kernels.output_totals_torch
+            add(epilogue, routing, rows.mask, rows.domains, (products, total), **self.totals)
+        elif total.is_cuda:
+            choice_sum.choice_sum_triton(products, total)
+        else:
+            choice_sum.choice_sum_torch(products, total)

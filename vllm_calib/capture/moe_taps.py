@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from vllm.distributed import get_dp_group, get_ep_group
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
 from vllm_calib.capture import moe_backends
 from vllm_calib.capture.expert_shares import ExpertShares
@@ -17,6 +18,7 @@ from vllm_calib.capture.tap import DenseTap, Tap
 from vllm_calib.defaults import MAX_DOMAINS
 from vllm_calib.kernels import stored_epilogue
 from vllm_calib.kernels.expert_epilogue import Epilogue
+from vllm_calib.kernels.gated_epilogue import LARGEST_BLOCK, GatedEpilogue
 from vllm_calib.kernels.routing import Routing
 
 
@@ -27,6 +29,8 @@ class ExpertPass(NamedTuple):
     routing: Routing
     """With this worker's numbers for the experts."""
     tiles: int
+    is_fused: bool = False
+    """Whether the first GEMM has taken the intermediate's totals."""
     epilogue: Epilogue = Epilogue()
 
 
@@ -63,7 +67,8 @@ class MoeTaps:
             for _ in range(2)
         )
         self.side = side
-        self.gate_up.launch = self.down.launch = self.output.launch = side.start
+        self.gate_up.launch = self.down.launch = side.beside_gemm
+        self.has_all_experts = layer.expert_map is None
         self._input: Tensor | None = None
         self._pass: ExpertPass | None = None
 
@@ -79,7 +84,7 @@ class MoeTaps:
             # The experts join these, unless their tensors could change on the way there.
             if not (self.is_gathered or layer.enable_eplb):
                 for tap in filter(None, [gate, self.router]):
-                    tap.launch = self.side.start
+                    tap.launch = self.side.beside_routing
         if self.block_input.used:
             layer.runner.calib_input_tap = self.block_input
         if self.block_output.used:
@@ -89,8 +94,8 @@ class MoeTaps:
             # Collectives of one group must not race each other on two streams.
             layer.runner.shared_experts._stream = None
 
-    # vLLM calls these five in order: before it quantizes the input, around the activation, and
-    # around the sum of the experts' outputs.
+    # vLLM calls these five in order: before it quantizes the input, twice before the first GEMM,
+    # and around the second.
 
     def keep_input(self, x: Tensor) -> None:
         self._input = x
@@ -117,10 +122,22 @@ class MoeTaps:
         for read in self.gate_up.readers:
             read(x, routing.topk_ids)
 
+    def gated_epilogue(self, activation: MoEActivation, result: Tensor) -> GatedEpilogue | None:
+        assert self._pass is not None
+        # The GEMM leaves early for another worker's expert, whose rows would then be stale.
+        if activation is not MoEActivation.SILU or not self.has_all_experts:
+            return None
+        if self._pass.given.block_size > LARGEST_BLOCK:
+            return GatedEpilogue(result, self.down.rows.mask)
+        self._pass = self._pass._replace(is_fused=True)
+        return GatedEpilogue(result, self.down.rows.mask, **self.down.totals)
+
     def read_intermediate(self, x: Tensor) -> Epilogue | None:
         assert self._pass is not None
-        (given, routing, tiles, _), is_partial = self._pass, self.shares.is_partial
-        self.down.add(x, given if is_partial else routing)
+        (given, routing, tiles, is_fused, _), is_partial = self._pass, self.shares.is_partial
+        self.side.release()
+        if not is_fused:
+            self.down.add(x, given if is_partial else routing)
         if self.down.readers and is_partial:
             x = self.shares.group.all_gather(x, 1)
         for read in self.down.readers:
@@ -134,9 +151,10 @@ class MoeTaps:
         self._pass = self._pass._replace(epilogue=epilogue)
         return epilogue if any(field is not None for field in epilogue) else None
 
-    def read_products(self) -> None:
-        assert self._pass is not None
-        _, routing, _, epilogue = self._pass
+    def sum_products(self, products: Tensor, total: Tensor) -> None:
+        ended, self._pass = self._pass, None
+        assert ended is not None
+        routing, epilogue = ended.routing, ended.epilogue
         self.side.join()  # the sum may overwrite the input and the intermediate
         if self.shares.is_partial and epilogue.outputs is not None:
             # Norms and maxima of partial sums do not add up.
@@ -146,15 +164,9 @@ class MoeTaps:
                 kernels.stored_epilogue_triton if whole.is_cuda else kernels.stored_epilogue_torch
             )
             finish(epilogue, whole.flatten(0, 1))
-            self._pass = self._pass._replace(epilogue=epilogue)
-        self.output.add(epilogue, routing)
-
-    def read_outputs(self, fused: Tensor) -> None:
-        ended, self._pass = self._pass, None
-        assert ended is not None
-        self.side.join()
+        self.output.add(epilogue, routing, products, total)
         for read in self.output.readers:
-            read(fused, ended.epilogue, ended.routing)
+            read(total, epilogue, routing)
 
     def _gathered(self, x: Tensor) -> Tensor:
         """As vLLM has gathered the quantized rows."""

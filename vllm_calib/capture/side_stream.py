@@ -5,31 +5,55 @@ from collections.abc import Callable
 import torch
 
 Work = Callable[[], None]
+Launch = Callable[[Work, int], None]
+"""Takes the call of a kernel, and the rows that it reads."""
+
+FEW_ROWS = 1024
+"""Up to here, a branch in a CUDA graph costs more than an early start gains."""
 
 
-def at_once(work: Work) -> None:
+def at_once(work: Work, rows: int) -> None:
     work()
 
 
 class SideStream:
-    """For use within one opaque op: the compiler would reuse memory that is still being read."""
+    """For use within one opaque op: the compiler would reuse memory that is still being read.
+
+    Work sees all that the model had launched before it. Nothing may change its inputs until `join`.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.inputs_ready: torch.cuda.Event | None = None
+        self.held: list[Work] = []
         self.running: list[Work] = []
         """These hold their tensors, or torch would give that memory away."""
 
-    def start(self, work: Work) -> None:
-        """After all that the model has launched. Nothing may change its inputs until `join`."""
-        if self.stream is None:
-            work()
-            return
-        self.running.append(work)
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
-            work()
+    def beside_gemm(self, work: Work, rows: int) -> None:
+        """Held until `release`. Launched before the GEMM, it would take the GEMM's places."""
+        self.held.append(work)
+        if self.stream is not None:
+            self.inputs_ready = torch.cuda.current_stream().record_event()
+
+    def beside_routing(self, work: Work, rows: int) -> None:
+        self.beside_gemm(work, rows)
+        if rows > FEW_ROWS:
+            self.release()
+
+    def release(self) -> None:
+        held, self.held = self.held, []
+        if self.stream is None or self.inputs_ready is None:
+            for work in held:
+                work()
+        elif held:
+            self.running += held
+            self.stream.wait_event(self.inputs_ready)
+            with torch.cuda.stream(self.stream):
+                for work in held:
+                    work()
 
     def join(self) -> None:
+        self.release()
         if self.stream is not None and self.running:
             torch.cuda.current_stream().wait_stream(self.stream)
             self.running.clear()

@@ -11,8 +11,9 @@ from vllm.distributed import get_tp_group
 
 from vllm_calib.capture.ranks import Columns
 from vllm_calib.capture.rows import Rows
-from vllm_calib.capture.side_stream import Work, at_once
+from vllm_calib.capture.side_stream import Launch, at_once
 from vllm_calib.kernels.cache_maxima import cache_maxima_torch, cache_maxima_triton
+from vllm_calib.kernels.cache_write import cache_write_triton
 from vllm_calib.kernels.column_totals import column_totals_torch, column_totals_triton
 from vllm_calib.store.shares import Share
 
@@ -35,8 +36,7 @@ class Tap:
         self.rows_per_token = rows_per_token
         self.totals: dict[str, Tensor] = {}
         self.readers: list[Callable[..., None]] = []
-        self.launch: Callable[[Work], None] = at_once
-        """Takes the call of its kernel."""
+        self.launch: Launch = at_once
 
     def total(self, name: str) -> Tensor:
         """The accumulator that the tap's kernel takes under this name."""
@@ -80,6 +80,8 @@ class DenseTap(ColumnTap):
     def __init__(self, site: str, rows: Rows, width: int, columns: Columns) -> None:
         super().__init__(site, rows, width, columns.share, columns.whole)
         self.columns = columns
+        self.is_read_elsewhere = False
+        """Its op then does nothing, but stays in the graph, which the compile cache may share."""
         # The traced graph holds tensors only, so the op finds the tap by this one's address.
         self.handle, self.stamp = rows.mask.new_zeros(1), rows.mask.new_zeros(1)
         _dense_taps[self.handle.data_ptr()] = self
@@ -93,7 +95,8 @@ class DenseTap(ColumnTap):
     def read(self, x: Tensor) -> None:
         if self.adds:
             add = column_totals_triton if x.is_cuda else column_totals_torch
-            self.launch(partial(add, x[:, self.columns.taken], self.rows.mask, **self.totals))
+            taken = x[:, self.columns.taken]
+            self.launch(partial(add, taken, self.rows.mask, **self.totals), len(x))
         if self.readers and self.columns.is_shard:
             x = get_tp_group().all_gather(x.contiguous(), 1)
         for read in self.readers if self.whole.experts.length else ():
@@ -110,10 +113,15 @@ class CacheTap:
         key, value = self.key, self.value
         torch.ops.vllm_calib.tap_cache(keys, values, key.handle, value.handle, key.stamp)
 
+    def write(self, _: Any, keys: Tensor, values: Tensor, cache: Tensor, slots: Tensor) -> None:
+        """Stands in for the attention backend's own write to its cache."""
+        totals = self.key.rows.mask, self.key.totals, self.value.totals
+        cache_write_triton(keys.flatten(1), values.flatten(1), cache, slots, *totals)
+
 
 def _read_cache(keys: Tensor, values: Tensor, first: Tensor, second: Tensor, stamp: Tensor) -> None:
     key, value = _dense_taps[first.data_ptr()], _dense_taps[second.data_ptr()]
-    if key.adds:
+    if key.adds and not key.is_read_elsewhere:
         add = cache_maxima_triton if keys.is_cuda else cache_maxima_torch
         parts = keys[:, key.columns.taken], values[:, value.columns.taken]
         add(*parts, key.rows.mask, key.totals, value.totals)

@@ -10,7 +10,9 @@ from torch import Tensor
 from vllm import _custom_ops
 
 from vllm_calib.cpu.fp8 import dequantized
+from vllm_calib.kernels.choice_sum import choice_sum_torch
 from vllm_calib.kernels.expert_epilogue import Epilogue, expert_epilogue_torch
+from vllm_calib.kernels.gated_epilogue import GatedEpilogue, gated_epilogue_torch
 
 PACKAGE = "vllm.model_executor.layers.fused_moe"
 
@@ -19,7 +21,7 @@ def install() -> None:
     _custom_ops.topk_softmax = partial(_route, partial(torch.softmax, dim=-1))
     _custom_ops.topk_sigmoid = partial(_route, torch.sigmoid)
     _custom_ops.moe_align_block_size = group_by_expert
-    _custom_ops.moe_sum = _sum_choices
+    _custom_ops.moe_sum = choice_sum_torch
 
     experts: Any = import_module(f"{PACKAGE}.experts.triton_moe")
     experts.invoke_fused_moe_triton_kernel = _grouped_product
@@ -95,7 +97,7 @@ def _grouped_product(
     config: dict[str, int],
     *,
     B_bias: Tensor | None = None,
-    calib_epilogue: Epilogue | None = None,
+    calib_epilogue: Epilogue | GatedEpilogue | None = None,
     **_: Any,
 ) -> None:
     x = dequantized(x, x_scale).to(output.dtype)
@@ -113,11 +115,9 @@ def _grouped_product(
             matrices[expert], None if matrix_scale is None else matrix_scale[expert]
         )
         result[pairs] = torch.nn.functional.linear(x[pairs // pairs_per_row], matrix.to(x), bias)
-    if calib_epilogue is not None:
+    if isinstance(calib_epilogue, GatedEpilogue):
+        gated_epilogue_torch(calib_epilogue, result, owners.view(-1, pairs_per_row))
+    elif calib_epilogue is not None:
         expert_epilogue_torch(calib_epilogue, result, config["BLOCK_SIZE_N"])
     if weighted and routing_weights is not None:
         result *= routing_weights.reshape(-1, 1)
-
-
-def _sum_choices(outputs: Tensor, total: Tensor) -> None:
-    torch.sum(outputs, dim=1, out=total)

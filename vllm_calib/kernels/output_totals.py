@@ -1,7 +1,8 @@
 """Per domain and expert, finish what the GEMM's epilogue began.
 
 Updates counts, and those of saliency (the sum of routing weight times output norm) and maxima
-that are given. All are [domains, experts].
+that are given. All are [domains, experts]. `summed` has arguments for a `choice_sum` that shares
+the launch.
 """
 
 import torch
@@ -9,12 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_calib.kernels import choice_sum
+from vllm_calib.kernels.choice_sum import choice_sum_kernel
 from vllm_calib.kernels.columns import magnitudes
 from vllm_calib.kernels.expert_epilogue import Epilogue
 from vllm_calib.kernels.routing import Routing, load_pairs, real_pairs
 
 
-@triton.jit(do_not_specialize=["pairs"])
+@triton.jit(do_not_specialize=["pairs", "blocks"])
 def _output_totals_kernel(  # type: ignore[no-untyped-def]
     partial_squares,
     partial_maxima,
@@ -27,14 +30,22 @@ def _output_totals_kernel(  # type: ignore[no-untyped-def]
     counts,
     saliency,
     maxima,
+    products,
+    sums,
     pairs,
+    blocks,
     experts,
     tiles,
+    width,
     TOP_K: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     TILES: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
 ):
     block = tl.program_id(0)
+    if block >= blocks:
+        choice_sum_kernel(products, sums, width, TOP_K, TILE_COLUMNS)
+        return
     if block * BLOCK_SIZE >= tl.load(padded_pairs):
         return
     expert = tl.load(block_experts + block)
@@ -71,13 +82,14 @@ def output_totals_triton(
     routing: Routing,
     row_mask: Tensor,
     domains: Tensor,
+    summed: tuple[Tensor, Tensor],
     counts: Tensor,
     saliency: Tensor | None = None,
     maxima: Tensor | None = None,
 ) -> None:
     assert epilogue.partial_squares is not None
-    tiles, pairs = epilogue.partial_squares.shape
-    _output_totals_kernel[(len(routing.block_experts),)](
+    (tiles, pairs), blocks = epilogue.partial_squares.shape, len(routing.block_experts)
+    _output_totals_kernel[(blocks + choice_sum.programs(*summed),)](
         epilogue.partial_squares,
         epilogue.partial_maxima,
         routing.topk_weights,
@@ -89,12 +101,16 @@ def output_totals_triton(
         counts,
         saliency,
         maxima,
+        *summed,
         pairs,
+        blocks,
         counts.shape[1],
         tiles,
+        summed[1].shape[1],
         TOP_K=routing.topk_ids.shape[1],
         BLOCK_SIZE=routing.block_size,
         TILES=triton.next_power_of_2(tiles),
+        TILE_COLUMNS=choice_sum.TILE_COLUMNS,
     )
 
 
@@ -103,10 +119,12 @@ def output_totals_torch(
     routing: Routing,
     row_mask: Tensor,
     domains: Tensor,
+    summed: tuple[Tensor, Tensor],
     counts: Tensor,
     saliency: Tensor | None = None,
     maxima: Tensor | None = None,
 ) -> None:
+    choice_sum.choice_sum_torch(*summed)
     real, experts = real_pairs(routing.topk_ids, row_mask)
     groups = torch.where(real, domains[: len(real), None], 0)
     real, places = real.flatten(), (groups * counts.shape[1] + experts).flatten()
