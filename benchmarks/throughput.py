@@ -132,6 +132,7 @@ def parse() -> argparse.Namespace:
     add("--repeats", type=int, default=5)
     add("--engine", default="{}", help="further LLM keywords for all but the job, as JSON")
     add("--thorough", action="store_true", help="small batches, skew and kernel times, for cheap")
+    add("--profile", action="store_true", help="kernel times, for every case")
     add("--side-by-side", action="store_true", help="start two engines at once; needs 140 GiB")
     add("--peer-python", help="also time the peer, with this interpreter that has Transformers 5")
     return parser.parse_args()
@@ -142,11 +143,12 @@ def main() -> None:
     engine = (SHARING if given.side_by_side else {}) | json.loads(given.engine)
     results: dict[str, Any] = {"engine": engine}
     thorough = ["--profile", "--workloads", *WORKLOADS, *FURTHER] if given.thorough else []
+    plain = ["--profile"] if given.profile else []
 
     def run(*names: str) -> None:
         left = [name for name in names if name not in results]
         for group in filter(None, [left] if given.side_by_side else ([name] for name in left)):
-            cases = [(CASES[n], thorough if n in ("cheap", "stock") else []) for n in group]
+            cases = [(CASES[n], plain + thorough * (n in ("cheap", "stock"))) for n in group]
             results.update(zip(group, run_yardsticks(cases, given.repeats, engine), strict=True))
 
     with tempfile.TemporaryDirectory() as scratch:
