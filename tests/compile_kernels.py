@@ -42,8 +42,9 @@ def launches():
 
     files = TESTS / "test_kernels.py", TESTS / "epilogue_cases.py"
     with patch.object(JITFunction, "run", record):
-        words = "--tb=no", "--no-summary", "-qq", "-p", "no:cacheprovider", *map(str, files)
-        status = pytest.main(list(words), [TritonCasesOnly()])
+        # With CI set, pytest would take minutes to explain a failed comparison of long lists.
+        words = "--assert=plain", "--tb=no", "--no-summary", "-qq", "-p", "no:cacheprovider"
+        status = pytest.main([*words, *map(str, files)], [TritonCasesOnly()])
     assert status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED), status
     return found
 

@@ -126,7 +126,7 @@ def test_choice_sum(kernel, dtype, tokens, top_k, width):
     products = torch.randint(-20, 20, (tokens, top_k, width)).to(DEVICE, dtype)  # sums are exact
     total = products.new_full((tokens + 1, width), 7)
     kernel(products, total[:-1])
-    assert total.tolist() == [*exact(products).sum(1).tolist(), [7] * width]
+    np.testing.assert_array_equal(exact(total), [*exact(products).sum(1), [7] * width])
 
 
 @both("expert_column_totals")
