@@ -10,6 +10,7 @@ import sys
 import time
 from collections import defaultdict
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -63,12 +64,18 @@ def experts(module: Any, x: Tensor, ids: Tensor, weights: Tensor, capture: bool)
     return (outputs[pairs.argsort()].view(*ids.shape, -1) * weights[..., None]).sum(1)
 
 
+def replace_experts(model: Any, capture: bool) -> None:
+    for layer in model.layers:
+        layer.mlp.experts.forward = partial(experts, layer.mlp.experts, capture=capture)
+
+
 def hook(model: Any) -> None:
     def rotated(*arguments: Any) -> tuple[Tensor, Tensor]:
         queries, keys = rotate(*arguments)
-        add("keys", norm(keys, torch.inf, (0, 2)))
+        add(next(attentions), norm(keys, torch.inf, (0, 2)))
         return queries, keys
 
+    attentions = cycle(layer.self_attn for layer in model.layers)
     rotate, qwen.apply_rotary_pos_emb = qwen.apply_rotary_pos_emb, rotated
     for layer in model.layers:
         for module in layer.self_attn.q_proj, layer.self_attn.o_proj, layer.mlp.gate:
@@ -93,8 +100,7 @@ def measure(repeats: int) -> dict[str, Any]:
     seed(model)
     result: dict[str, Any] = {"transformers": transformers.__version__}
     for name, capture in ("prefill_without_statistics", False), ("prefill", True):
-        for layer in model.layers:
-            layer.mlp.experts.forward = partial(experts, layer.mlp.experts, capture=capture)
+        replace_experts(model, capture)
         if capture:
             hook(model)
         result[name] = [rate() for _ in range(1 + repeats)][1:]

@@ -101,8 +101,10 @@ def run_yardstick(case: Case, repeats: int, engine: dict[str, Any]) -> dict[str,
     return run_yardsticks([(case, [])], repeats, engine)[0]
 
 
-def run_peer(python: str, repeats: int, folder: Path, ours: dict[str, Any]) -> dict[str, Any]:
-    command = [python, "-E", str(HERE / "peer.py"), str(folder / "peer.json"), str(repeats)]
+def run_peer(
+    python: str, repeats: int, folder: Path, ours: dict[str, Any], name: str = "peer"
+) -> dict[str, Any]:
+    command = [python, "-E", str(HERE / f"{name}.py"), str(folder / "peer.json"), str(repeats)]
     subprocess.run(command, check=True, stdout=sys.stderr)
     result = json.loads((folder / "peer.json").read_text())
     return result | {"ours_over_peer": compare(ours, result)["prefill_ratio"]}
@@ -135,6 +137,7 @@ def parse() -> argparse.Namespace:
     add("--profile", action="store_true", help="kernel times, for every case")
     add("--side-by-side", action="store_true", help="start two engines at once; needs 140 GiB")
     add("--peer-python", help="also time the peer, with this interpreter that has Transformers 5")
+    add("--compressor-python", help="also time llm-compressor, with this interpreter that has it")
     return parser.parse_args()
 
 
@@ -161,9 +164,12 @@ def main() -> None:
             else:
                 run(name, baseline := str(CASES[name].baseline))
                 results[name] |= {"baseline": baseline} | compare(results[name], results[baseline])
-        if given.peer_python:
-            run("cheap")
-            results["peer"] = run_peer(given.peer_python, given.repeats, folder, results["cheap"])
+        peers = {"peer": given.peer_python, "peer_compressor": given.compressor_python}
+        for name, python in peers.items():
+            if python:
+                run("cheap")
+                results[name] = run_peer(python, given.repeats, folder, results["cheap"], name)
+                print(results[name], file=sys.stderr)
     print(json.dumps(results, indent=2))
 
 
