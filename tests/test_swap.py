@@ -1,5 +1,6 @@
 """Swapping the model of a live calibrator."""
 
+import ctypes
 import shutil
 
 import numpy as np
@@ -116,6 +117,7 @@ def test_ten_swaps_leak_no_memory(tiny):
     process, held, swaps = psutil.Process(), [], []
     with Calibrator(first, enforce_eager=True, **ENGINE) as live:
         for model in [dense, first, second, first, second, first, second, first] * 2:
+            ctypes.CDLL(None).malloc_trim(0)  # this process counts too, with the oracle's leavings
             swaps.append(live.swap(model))
             assert_predicts_as(live, model)
             held.append((process.num_fds(), len(process.children(recursive=True))))

@@ -1,5 +1,6 @@
 """vLLM's CPU worker. Its process alone gets the stand-ins for compiled ops."""
 
+import ctypes
 from typing import Any
 
 import torch
@@ -22,6 +23,11 @@ class TorchCpuRunner(CPUModelRunner):
             return super()._bookkeeping_sync(*args, **kwargs)
         finally:
             self.input_batch.generators = generators
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        """glibc would keep the freed copies of the weights, and a swap would report them."""
+        super().reload_weights(*args, **kwargs)
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class TorchCpuWorker(CPUWorker):
