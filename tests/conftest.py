@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -48,6 +49,7 @@ def imports_done():
         import vllm_calib.cpu.worker  # noqa: F401
 
         registry._run_in_subprocess = lambda inspect: inspect()
+        gc.freeze()  # or each fork would copy their pages, to look for garbage there
 
 
 @pytest.fixture(scope="session")

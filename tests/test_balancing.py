@@ -44,7 +44,9 @@ def balanced(tmp_path, variables, monkeypatch):
     return capture
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "hunyuan_v1_moe"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_moe", pytest.param("hunyuan_v1_moe", marks=pytest.mark.slow)]
+)
 def test_rearranged_experts_equal_the_oracle(name, balanced, tiny):
     assert_signals(*balanced(tiny(name)))
 

@@ -2,12 +2,10 @@
 
 import random
 import shutil
-import sys
 
 import pytest
 
 import oracle
-import processes
 import traffic
 from imatrix_files import read_gguf
 from plan_checks import assert_memory_as_planned
@@ -54,14 +52,15 @@ def test_async_scheduling_does_not_count_a_stop_token(tiny, tmp_path, variables,
     assert met == HAZARDS | {"forwarded stop token"}
 
 
-def test_a_switch_is_part_of_the_compile_caches_key():
-    code = "import vllm.envs; print(sorted(vllm.envs.compile_factors().items()))"
-    off, on, again = (
-        processes.run(sys.executable, "-c", code, VLLM_CALIB_CAPTURE_IMATRIX=value)
-        for value in (0, 1, 0)
-    )
-    assert off.stdout.splitlines()[-1] == again.stdout.splitlines()[-1]
-    assert off.stdout.splitlines()[-1] != on.stdout.splitlines()[-1]
+def test_a_switch_is_part_of_the_compile_caches_key(variables):
+    from vllm.envs import compile_factors
+
+    def factors(value):
+        variables({"VLLM_CALIB_CAPTURE_IMATRIX": value})
+        return compile_factors()
+
+    off, on, again = map(factors, (0, 1, 0))
+    assert off == again != on
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs g++")
@@ -71,11 +70,13 @@ def test_compiled_and_cached_graphs_have_their_taps(mode_without_taps, tiny, tmp
     arguments = traffic.CRAMPED | {
         "worker_cls": "probe_workers.CpuWorker",
         "compilation_config": {"mode": 3},
+        "traffic": "short_batches",
         # As capture sets them, so that the switch alone tells the runs apart.
         "enable_prefix_caching": False,
         "moe_backend": "triton",
     }
     variables = {"VLLM_CACHE_ROOT": tmp_path / "cache", "VLLM_CALIB_CPU_FALLBACK": 1}
+    variables["TORCHINDUCTOR_VEC_ISA_OK"] = 0  # probing for vector code takes longer than the rest
     first = arguments | {"compilation_config": {"mode": mode_without_taps}}
     off = run_traffic(model, tmp_path / "off", first, capture=False, **variables)
     variables |= switches()

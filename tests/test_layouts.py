@@ -34,7 +34,7 @@ PADDING = {"worker_cls": "probe_workers.NanPaddingCpuWorker"}
         pytest.param("gpt_oss", TP, id="TP with biases"),
         pytest.param("qwen3_moe", PP, id="PP"),
         pytest.param("qwen3_5_moe", TP | EP, id="TP+EP"),
-        pytest.param("deepseek_v3", TP | PP | EP, id="TP+PP+EP"),
+        pytest.param("deepseek_v3", TP | PP | EP, id="TP+PP+EP", marks=pytest.mark.slow),
     ],
 )
 def test_your_own_engine(name, layout, tiny, tmp_path, variables):

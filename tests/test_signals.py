@@ -13,11 +13,11 @@ pytestmark = pytest.mark.cpu
 ENGINE = traffic.CRAMPED | {"worker_cls": "probe_workers.NanPaddingCpuWorker"}
 
 
-def capture(model, out, **arguments):
+def capture(model, out, batches=None, **arguments):
     with traffic.engine(model, **ENGINE | arguments) as llm:
         (at_start,) = llm.collective_rpc("calib_call", args=("audit",))
         assert {at_start["tokens"], *(site[4] for site in at_start["sites"])} == {0}
-        results = traffic.send(llm)
+        results = traffic.send(llm, batches)
         save_run(llm, out)
         assert_memory_as_planned(llm, model, ENGINE | arguments)
         assert_disk_as_planned(out, model, ENGINE | arguments)
@@ -28,9 +28,10 @@ def capture(model, out, **arguments):
 
 
 @pytest.mark.parametrize("name", WITH_EXPERTS)
-def test_all_together(name, tiny, tmp_path, variables):
+def test_all_together(name, tiny, tmp_path, variables, pytestconfig):
     variables(switches())
-    results = capture(tiny(name), tmp_path, **traffic.NEEDS.get(name, {}))
+    batches = traffic.batches() if pytestconfig.getoption("--slow") else traffic.short_batches()
+    results = capture(tiny(name), tmp_path, batches, **traffic.NEEDS.get(name, {}))
     assert_signals(tmp_path, traffic.oracle_trace(tiny(name), results))
 
 

@@ -89,7 +89,8 @@ def trace(tiny):
 
 
 @pytest.mark.parametrize(
-    ("ending", "other_process"), [("exit", 1), ("exit", 0), ("SIGTERM", 1), ("group", 1)]
+    ("ending", "other_process"),
+    [("exit", 1), ("exit", 0), ("SIGTERM", 1), pytest.param("group", 1, marks=pytest.mark.slow)],
 )
 def test_a_script_writes_everything_as_it_ends(ending, other_process, script, trace, tmp_path):
     variables = switches() | {"VLLM_ENABLE_V1_MULTIPROCESSING": other_process}

@@ -83,7 +83,7 @@ def test_it_stands_in_for_vllm_and_carries_the_licence(wheel):
     ("installer", "source"),
     [
         ("pip", "folder"),
-        ("uv", "git"),
+        pytest.param("uv", "git", marks=pytest.mark.slow),
         pytest.param("pip", "wheel", marks=pytest.mark.slow),
         pytest.param("pip", "git", marks=pytest.mark.slow),
         pytest.param("uv", "wheel", marks=pytest.mark.slow),
