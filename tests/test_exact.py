@@ -65,18 +65,21 @@ def test_a_switch_is_part_of_the_compile_caches_key(variables):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs g++")
 @pytest.mark.parametrize("mode_without_taps", [0, pytest.param(3, marks=pytest.mark.slow)])
-def test_compiled_and_cached_graphs_have_their_taps(mode_without_taps, tiny, tmp_path):
+def test_compiled_and_cached_graphs_have_their_taps(
+    mode_without_taps, tiny, tmp_path, pytestconfig
+):
     model = tiny("granitemoe")
     arguments = traffic.CRAMPED | {
         "worker_cls": "probe_workers.CpuWorker",
         "compilation_config": {"mode": 3},
-        "traffic": "short_batches",
         # As capture sets them, so that the switch alone tells the runs apart.
         "enable_prefix_caching": False,
         "moe_backend": "triton",
     }
     variables = {"VLLM_CACHE_ROOT": tmp_path / "cache", "VLLM_CALIB_CPU_FALLBACK": 1}
-    variables["TORCHINDUCTOR_VEC_ISA_OK"] = 0  # probing for vector code takes longer than the rest
+    if not pytestconfig.getoption("--slow"):
+        arguments["traffic"] = "short_batches"
+        variables["TORCHINDUCTOR_VEC_ISA_OK"] = 0  # spares Inductor its probe for vector code
     first = arguments | {"compilation_config": {"mode": mode_without_taps}}
     off = run_traffic(model, tmp_path / "off", first, capture=False, **variables)
     variables |= switches()
