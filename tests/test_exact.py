@@ -64,32 +64,37 @@ def test_a_switch_is_part_of_the_compile_caches_key(variables):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs g++")
-@pytest.mark.parametrize("mode_without_taps", [0, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("after_no_taps", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_compiled_and_cached_graphs_have_their_taps(
-    mode_without_taps, tiny, tmp_path, pytestconfig
+    after_no_taps, tiny, tmp_path, pytestconfig, monkeypatch
 ):
-    model = tiny("granitemoe")
+    model, slow = tiny("granitemoe"), pytestconfig.getoption("--slow")
+    batches = traffic.batches if slow else traffic.short_batches
     arguments = traffic.CRAMPED | {
         "worker_cls": "probe_workers.CpuWorker",
-        "compilation_config": {"mode": 3},
         # As capture sets them, so that the switch alone tells the runs apart.
         "enable_prefix_caching": False,
         "moe_backend": "triton",
     }
-    variables = {"VLLM_CACHE_ROOT": tmp_path / "cache", "VLLM_CALIB_CPU_FALLBACK": 1}
-    if not pytestconfig.getoption("--slow"):
-        arguments["traffic"] = "short_batches"
-        variables["TORCHINDUCTOR_VEC_ISA_OK"] = 0  # spares Inductor its probe for vector code
-    first = arguments | {"compilation_config": {"mode": mode_without_taps}}
-    off = run_traffic(model, tmp_path / "off", first, capture=False, **variables)
-    variables |= switches()
-    cold = run_traffic(model, tmp_path / "cold", arguments, **variables)
-    variables["VLLM_CALIB_OUTPUT_RESERVOIR_CAP"] = 5  # no part of the graph
-    warm = run_traffic(model, tmp_path / "warm", arguments, **variables)
-    from_cache = ["Directly load AOT compilation" in run["log"] for run in (off, cold, warm)]
-    assert from_cache == [False, False, True]
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    with traffic.engine(model, **arguments, compilation_config={"mode": 0}) as llm:
+        uncompiled = traffic.send(llm, batches())
+
+    def compiled(name, from_cache, **more):
+        given = arguments | {"compilation_config": {"mode": 3}, "traffic": batches.__name__}
+        if not slow:
+            more["TORCHINDUCTOR_VEC_ISA_OK"] = 0  # spares Inductor its probe for vector code
+        run = run_traffic(model, tmp_path / name, given, VLLM_CALIB_CPU_FALLBACK=1, **more)
+        assert ("Directly load AOT compilation" in run["log"]) == from_cache
+        assert run["results"] == uncompiled
+        return run
+
+    if after_no_taps:
+        compiled("off", False, capture=False)
+    cold = compiled("cold", False, **switches())
+    no_part_of_the_graph = {"VLLM_CALIB_OUTPUT_RESERVOIR_CAP": 5}
+    warm = compiled("warm", True, **switches() | no_part_of_the_graph)
     for run in cold, warm:
-        assert run["results"] == off["results"]
         assert_exact(model, run["results"], run["out"])
         assert_signals(run["out"], traffic.oracle_trace(model, run["results"]))
 

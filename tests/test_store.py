@@ -2,15 +2,19 @@
 
 import itertools
 import json
+import os
 import resource
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from gguf import GGUFReader
 
+import forked
 from imatrix_files import read_dat, read_gguf
 from processes import TESTS, run
 from signal_checks import SWITCHES, load_sidecar
@@ -20,6 +24,7 @@ from vllm_calib.export.imatrix import export_imatrix
 from vllm_calib.export.sidecars import export_sidecars
 from vllm_calib.report.summary import summary
 from vllm_calib.store.layout import Layout
+from vllm_calib.store.writer import write_record
 
 # Never regenerate a fixture: it stands for what users have stored.
 VERSION_1 = TESTS / "fixtures" / "run-v1"
@@ -183,39 +188,36 @@ def test_sidecars_that_do_not_fit_leave_nothing(limit, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-REPLACE = """
-import os, pathlib, sys
-import numpy as np, safetensors.numpy
-from vllm_calib.store.writer import write_record
+def commit_twice(words):
+    """It is killed after so many operations on files of the second commit."""
 
-def commit(tokens, replacing):
-    with write_record(pathlib.Path(sys.argv[1]), replacing, is_last=tokens == 2) as draft:
-        model = {"architecture": "", "layers": 1}
-        draft.facts = {"model": model, "data": {"name": ""}, "settings": {}, "tokens": tokens}
-        content = safetensors.numpy.save({"site.counts": np.array([tokens])})
-        draft.add("small", [content])
-        draft.add_part("large", "site", [content[:9], content[9:]])
-    return draft.run
+    def commit(tokens, replacing):
+        with write_record(Path(words[0]), replacing, is_last=tokens == 2) as draft:
+            model = {"architecture": "", "layers": 1}
+            draft.facts = {"model": model, "data": {"name": ""}, "settings": {}, "tokens": tokens}
+            content = safetensors.numpy.save({"site.counts": np.array([tokens])})
+            draft.add("small", [content])
+            draft.add_part("large", "site", [content[:9], content[9:]])
+        return draft.run
 
-first, left = commit(1, None), int(sys.argv[2])
+    first, left = commit(1, None), int(words[1])
 
-def kill_in_time(event, arguments):
-    global left
-    left -= event in ("open", "os.rename", "os.remove")
-    if left < 0 and event != "os.kill":
-        os.kill(os.getpid(), 9)
+    def kill_in_time(event, arguments):
+        nonlocal left
+        left -= event in ("open", "os.rename", "os.remove")
+        if left < 0 and event != "os.kill":
+            forked.kill()
 
-sys.addaudithook(kill_in_time)
-commit(2, first)
-os._exit(0)
-"""
+    sys.addaudithook(kill_in_time)
+    commit(2, first)
+    os._exit(0)
 
 
 def test_a_kill_at_any_point_of_a_later_commit_leaves_a_whole_record(tmp_path):
     outcomes = []
     for operations in itertools.count():
         folder = tmp_path / f"{operations}.stats"
-        status = run(sys.executable, "-c", REPLACE, folder, operations, check=False).returncode
+        status = forked.command(folder, operations, main=commit_twice).status
         stored = open_run(folder)
         outcomes.append(stored.tokens)
         for name in "small", "large":
