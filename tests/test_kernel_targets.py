@@ -1,7 +1,6 @@
 """Every Triton kernel of ours, and the patched MoE kernel, compiles for each target GPU."""
 
 import json
-import os
 import sys
 
 import pytest
@@ -20,7 +19,7 @@ def test_every_kernel_compiles_for_every_target(words, tmp_path):
     run(
         *(sys.executable, TESTS / "compile_kernels.py", tmp_path / "found.json", *words),
         CUDA_VISIBLE_DEVICES="",  # or vLLM, finding no driver, would do without Triton
-        PYTHONPATH=os.pathsep.join([str(ROOT / "build"), str(TESTS)]),
+        PYTHONPATH=ROOT / "build",
         TRITON_CACHE_DIR=tmp_path / "cache",
     )
     found = json.loads((tmp_path / "found.json").read_text())
