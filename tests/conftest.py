@@ -20,6 +20,7 @@ os.environ.update(
     # A forked engine starts in seconds, and with one thread there is no OpenMP pool to break.
     VLLM_WORKER_MULTIPROC_METHOD="fork",
     OMP_NUM_THREADS="1",
+    OMP_WAIT_POLICY="PASSIVE",  # or llama.cpp's idle threads would spin on the other worker's core
     PYTHONPATH=os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])),
 )
 if not HAS_GPU:

@@ -109,12 +109,13 @@ def test_every_listed_architecture_is_compared(tiny):
     assert sorted(config["architectures"][0] for config in configs) == sorted(ARCHITECTURES)
 
 
-ALIKE = ("mistral", "qwen2", "qwen3", "granite", "olmoe")
-"""Their sites and names are those of others."""
+QUICK = ("qwen3_moe", "qwen2_moe", "deepseek_v3", "gpt_oss", "qwen3_5_moe")
+"""Plain, shared and biased experts, and latent and linear attention. The rest take --slow."""
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in ALIKE)) for n in tiny_models.MODELS]
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in tiny_models.MODELS],
 )
 def test_tiny_models(name, tmp_path):
     gguf = assert_agrees_with_llama_imatrix(tiny_checkpoint(name, tmp_path / "model"), tmp_path)
