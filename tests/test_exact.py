@@ -66,7 +66,7 @@ def test_a_switch_is_part_of_the_compile_caches_key(variables):
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs g++")
 @pytest.mark.parametrize("after_no_taps", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_compiled_and_cached_graphs_have_their_taps(
-    after_no_taps, tiny, tmp_path, pytestconfig, monkeypatch
+    after_no_taps, tiny, tmp_path, pytestconfig, variables
 ):
     model, slow = tiny("granitemoe"), pytestconfig.getoption("--slow")
     batches = traffic.batches if slow else traffic.short_batches
@@ -76,7 +76,7 @@ def test_compiled_and_cached_graphs_have_their_taps(
         "enable_prefix_caching": False,
         "moe_backend": "triton",
     }
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    variables({"VLLM_CACHE_ROOT": tmp_path / "cache"})
     with traffic.engine(model, **arguments, compilation_config={"mode": 0}) as llm:
         uncompiled = traffic.send(llm, batches())
 

@@ -97,10 +97,9 @@ def test_an_install_works_outside_the_checkout(installer, source, wheel, checkou
             run(*git, *words)
     requirement = {"wheel": wheel, "folder": checkout, "git": f"git+file://{checkout}"}[source]
     python = tmp_path / "venv" / "bin" / "python"
-    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
     if installer == "pip":
-        pip = sys.executable, "-m", "pip", "--python", python
-        command = *pip, "install", "--no-compile", "--no-cache-dir"
+        command = python, "-m", "pip", "install", "--no-compile", "--no-cache-dir"
     else:
         command = sys.executable, "-m", "uv", "pip", "install", "--no-cache", "--python", python
     run(*command, "--no-deps", requirement)
