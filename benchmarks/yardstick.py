@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from step_times import StepTimer
+
 MODEL = Path(__file__).with_name("qwen3-30b-a3b-shape")
 ENGINE = {
     "load_format": "dummy",
@@ -59,6 +61,12 @@ class WorkerCalls:
     def expert_load(self) -> list[list[int]]:
         sites = self.model_runner.calib.statistics["routing-stats"].sites.values()
         return [site.fields["counts"].sum((0, 1)).tolist() for site in sites]
+
+    def watch_steps(self) -> None:
+        self.step_timer = StepTimer(self.model_runner)
+
+    def watched_steps(self) -> dict[str, float]:
+        return self.step_timer.stop()
 
     def watch_kernels(self) -> None:
         self.watcher = torch.profiler.profile(activities=torch.profiler.supported_activities())
@@ -156,8 +164,12 @@ def measure(
 
         result["tokens_captured"] = Workers.of(llm).audit(result["tokens"], "after the benchmark")
     result |= call("describe")
-    for name in PROFILED if profile else ():  # last, since the profiler slows all that follows
+    if profile:
         call("seed_weights")
+        call("watch_steps")
+        generate(llm, *WORKLOADS["decode"])
+        result["decode_step_ms"] = call("watched_steps")
+    for name in PROFILED if profile else ():  # last, since the profiler slows all that follows
         call("watch_kernels")
         generate(llm, *PROFILED[name])
         result[f"{name}_kernels"] = call("watched_kernels")
@@ -171,7 +183,7 @@ def main() -> None:
     parser.add_argument("repeats", type=int)
     parser.add_argument("engine", type=json.loads, help="further LLM keywords, as JSON")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS | FURTHER, default=WORKLOADS)
-    parser.add_argument("--profile", action="store_true", help="also time each kernel")
+    parser.add_argument("--profile", action="store_true", help="also time steps and kernels")
     parser.add_argument("--ready", type=Path, help="once started, make this file and await a line")
     given = parser.parse_args()
 
