@@ -169,10 +169,10 @@ def measure(
         call("watch_steps")
         generate(llm, *WORKLOADS["decode"])
         result["decode_step_ms"] = call("watched_steps")
-    for name in PROFILED if profile else ():  # last, since the profiler slows all that follows
-        call("watch_kernels")
-        generate(llm, *PROFILED[name])
-        result[f"{name}_kernels"] = call("watched_kernels")
+        for name in PROFILED:  # last, since the profiler slows all that follows
+            call("watch_kernels")
+            generate(llm, *PROFILED[name])
+            result[f"{name}_kernels"] = call("watched_kernels")
     llm.llm_engine.engine_core.shutdown()
     return result
 
