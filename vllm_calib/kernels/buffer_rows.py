@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_calib.kernels.grids import tiles_in
+
 ALIGNMENT = 16
 """A buffer starts at a multiple of this many values, so that stores are vectorized."""
 
@@ -67,7 +69,7 @@ def buffer_rows_triton(
     experts: Tensor,
 ) -> None:
     tokens, top_k = (len(x), 1) if topk_ids is None else topk_ids.shape
-    _buffer_rows_kernel[(triton.cdiv(len(x), TILE_ROWS),)](
+    _buffer_rows_kernel[(tiles_in(len(x), TILE_ROWS),)](
         x,
         topk_ids,
         row_mask,

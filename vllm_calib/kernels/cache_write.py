@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vllm_calib.kernels.cache_maxima import Totals, cache_maxima_torch
 from vllm_calib.kernels.columns import bits_at, magnitudes, raise_to
+from vllm_calib.kernels.grids import tiles_in
 
 TILE_COLUMNS = 64
 TILES = (4, 1), (128, 4)
@@ -69,11 +70,9 @@ def cache_write_triton(
     assert keys.stride(1) == values.stride(1) == cache.stride(4) == 1
     assert keys.shape[1] == values.shape[1] == heads * head_size and keys.dtype == cache.dtype
     tile_rows, warps = TILES[rows > 1024]
-    parts = (
-        (x, x.stride(0), half, totals["counts"], totals["maxima"])
-        for x, half, totals in zip((keys, values), cache, (of_keys, of_values), strict=True)
-    )
-    grid = triton.cdiv(heads * head_size, TILE_COLUMNS), triton.cdiv(rows, tile_rows), 2
+    sides = zip((keys, values), cache.unbind(), (of_keys, of_values), strict=True)
+    parts = ((x, x.stride(0), half, of["counts"], of["maxima"]) for x, half, of in sides)
+    grid = tiles_in(heads * head_size, TILE_COLUMNS), tiles_in(rows, tile_rows), 2
     _cache_write_kernel[grid](
         *parts,
         slots,

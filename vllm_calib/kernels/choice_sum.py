@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_calib.kernels.grids import tiles_in
+
 LANES = tl.constexpr(4)
 """Up to so many choices, vLLM rounds after each. Beyond, it calls torch, which has so many sums."""
 TILE_COLUMNS = 1024
@@ -33,7 +35,7 @@ def choice_sum_kernel(  # type: ignore[no-untyped-def]
 def programs(products: Tensor, total: Tensor) -> int:
     """products is [tokens, top_k, width], and total [tokens, width]."""
     assert products.is_contiguous() and total.is_contiguous()
-    return len(total) * triton.cdiv(total.shape[1], TILE_COLUMNS)
+    return len(total) * tiles_in(total.shape[1], TILE_COLUMNS)
 
 
 def choice_sum_triton(products: Tensor, total: Tensor) -> None:

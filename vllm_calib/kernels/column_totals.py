@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_calib.kernels.columns import add_to, bits_at, magnitudes, raise_to
+from vllm_calib.kernels.grids import tiles_in
 
 # On an H200 this tile takes a fifth less time than 32 x 128, in prefill and in decode.
 TILE_ROWS = 16
@@ -63,7 +64,7 @@ def column_totals_kernel(  # type: ignore[no-untyped-def]
 def tiling(rows: int, width: int) -> tuple[tuple[int, int], dict[str, int]]:
     """The kernel's grid and constants. Small batches need many programs, large ones few atomics."""
     tiles, warps = (1, 1) if rows <= 1024 else (16 if width <= 1024 else 32, 4)
-    grid = triton.cdiv(width, TILE_COLUMNS), triton.cdiv(rows, tiles * TILE_ROWS)
+    grid = tiles_in(width, TILE_COLUMNS), tiles_in(rows, tiles * TILE_ROWS)
     tile = {"TILE_ROWS": TILE_ROWS, "TILE_COLUMNS": TILE_COLUMNS}
     return grid, tile | {"TILES": tiles, "num_warps": warps}
 

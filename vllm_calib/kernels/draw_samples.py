@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_calib.kernels.grids import power_of_2
 from vllm_calib.store.combine import EMPTY_KEY
 
 TILE_PAIRS = 2048
@@ -70,7 +71,7 @@ def draw_samples_triton(
         capacity,
         EMPTY=EMPTY_KEY,
         TOP_K=topk_ids.shape[1],
-        SLOTS=triton.next_power_of_2(capacity),
+        SLOTS=power_of_2(capacity),
         TILE_PAIRS=TILE_PAIRS,
         num_warps=8,
     )

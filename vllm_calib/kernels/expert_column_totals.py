@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_calib.kernels.columns import add_to, bits_at, magnitudes, raise_to
+from vllm_calib.kernels.grids import tiles_in
 from vllm_calib.kernels.routing import Routing, load_pairs, real_pairs
 
 TILE_COLUMNS = 256
@@ -96,7 +97,7 @@ def expert_column_totals_triton(
     pairs, width = routing.topk_ids.numel(), x.shape[1]
     unrolled = 8 if routing.block_size <= SMALL_BLOCK else 4
     # Blocks vary fastest, so the top-k reads of one slab of columns meet in the L2 cache.
-    grid = (len(routing.block_experts), triton.cdiv(width, TILE_COLUMNS))
+    grid = (len(routing.block_experts), tiles_in(width, TILE_COLUMNS))
     _expert_column_totals_kernel[grid](
         x,
         routing.topk_weights,

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_calib.defaults import GRAM_TILE as TILE
+from vllm_calib.kernels.grids import tiles_in
 
 STEP_ROWS = 64
 # Tensor cores round toward zero as they accumulate: on an H200, 4,096 rows come out 2e-5 low.
@@ -72,7 +73,7 @@ def gram_triangles_triton(x: Tensor, experts: Tensor, triangles: Tensor, counts:
 
 
 def gram_triangles_torch(x: Tensor, experts: Tensor, triangles: Tensor, counts: Tensor) -> None:
-    side = triton.cdiv(x.shape[1], TILE)
+    side = tiles_in(x.shape[1], TILE)
     down, across = torch.tril_indices(side, side)
     for expert in experts[(experts >= 0) & (experts < len(counts))].unique().tolist():
         rows = x[(experts == expert).nonzero().flatten() // (len(experts) // len(x))].float()
@@ -82,7 +83,7 @@ def gram_triangles_torch(x: Tensor, experts: Tensor, triangles: Tensor, counts: 
 
 
 def triangle_shape(width: int) -> tuple[int, int, int]:
-    side = triton.cdiv(width, TILE)
+    side = tiles_in(width, TILE)
     return side * (side + 1) // 2, TILE, TILE
 
 

@@ -14,6 +14,7 @@ from vllm_calib.kernels import choice_sum
 from vllm_calib.kernels.choice_sum import choice_sum_kernel
 from vllm_calib.kernels.columns import magnitudes
 from vllm_calib.kernels.expert_epilogue import Epilogue
+from vllm_calib.kernels.grids import power_of_2
 from vllm_calib.kernels.routing import Routing, load_pairs, real_pairs
 
 
@@ -109,7 +110,7 @@ def output_totals_triton(
         summed[1].shape[1],
         TOP_K=routing.topk_ids.shape[1],
         BLOCK_SIZE=routing.block_size,
-        TILES=triton.next_power_of_2(tiles),
+        TILES=power_of_2(tiles),
         TILE_COLUMNS=choice_sum.TILE_COLUMNS,
     )
 

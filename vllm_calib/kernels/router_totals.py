@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_calib.kernels.columns import add_to
+from vllm_calib.kernels.grids import power_of_2, tiles_in
 from vllm_calib.kernels.routing import real_pairs
 
 
@@ -84,11 +85,11 @@ def router_totals_triton(
     scores: Tensor | None = None,
 ) -> None:
     rows, experts = logits.shape
-    columns = triton.next_power_of_2(experts)
+    columns = power_of_2(experts)
     # Small batches need many programs and little latency, large ones few atomics and registers.
     values, unrolled = (512, topk_ids.shape[1]) if rows <= 1024 else (2048, 1)
     tile_rows = min(max(values // columns, 2), 64)
-    _router_totals_kernel[(triton.cdiv(rows, tile_rows),)](
+    _router_totals_kernel[(tiles_in(rows, tile_rows),)](
         logits,
         topk_weights.contiguous(),
         topk_ids.contiguous(),

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_calib.kernels.expert_epilogue import Epilogue, expert_epilogue, expert_epilogue_torch
+from vllm_calib.kernels.grids import tiles_in
 
 TILE_ROWS = 16
 TILE_COLUMNS = 256
@@ -47,7 +48,7 @@ def _stored_epilogue_kernel(  # type: ignore[no-untyped-def]
 def stored_epilogue_triton(to: Epilogue, stored: Tensor) -> None:
     """stored is [pairs, width]."""
     pairs, width = stored.shape
-    _stored_epilogue_kernel[triton.cdiv(pairs, TILE_ROWS), triton.cdiv(width, TILE_COLUMNS)](
+    _stored_epilogue_kernel[tiles_in(pairs, TILE_ROWS), tiles_in(width, TILE_COLUMNS)](
         stored, *to, pairs, width, TILE_ROWS=TILE_ROWS, TILE_COLUMNS=TILE_COLUMNS
     )
 
