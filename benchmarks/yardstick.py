@@ -169,6 +169,8 @@ def measure(
         call("watch_steps")
         generate(llm, *WORKLOADS["decode"])
         result["decode_step_ms"] = call("watched_steps")
+        first_steps = [generate(llm, *WORKLOADS["decode"][:2], 1)[1] for _ in range(9)]
+        result["decode_prompts_ms"] = round(1000 * median(first_steps))
         for name in PROFILED:  # last, since the profiler slows all that follows
             call("watch_kernels")
             generate(llm, *PROFILED[name])
