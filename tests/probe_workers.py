@@ -107,6 +107,16 @@ class GpuWorker(Recording, Worker):
     pass
 
 
+class ForkingGpuWorker(GpuWorker):
+    """Uses the side stream as a long prefill does, in all steps but the shortest."""
+
+    def load_model(self, **keywords):
+        from vllm_calib.capture import side_stream
+
+        side_stream.MANY_ROWS = 8
+        super().load_model(**keywords)
+
+
 class MeasuredGpuWorker(GpuWorker):
     """Writes what it holds to the file in MEASURED, once it is ready."""
 

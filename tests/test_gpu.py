@@ -57,6 +57,10 @@ def runs(tiny, tmp_path_factory):
         futures["granitemoe"].result()
         return float32("granitemoe", "cached")
 
+    def forking():
+        changed = {"dtype": "float32", "worker_cls": "probe_workers.ForkingGpuWorker"}
+        return launch("forking", model, ENGINE | changed, capture=False, **switches() | IEEE)
+
     def stock():
         same = ENGINE | bfloat16 | {"enable_prefix_caching": False, "moe_backend": "triton"}
         path = os.pathsep.join([str(upstream.unpacked()), os.environ["PYTHONPATH"]])
@@ -93,7 +97,7 @@ def runs(tiny, tmp_path_factory):
         futures = {name: pool.submit(float32, name) for name in FLOAT32_MODELS}
         futures["graphs"] = pool.submit(launch, "graphs", model, PROBED | bfloat16, **switches())
         futures["twins"] = pool.submit(launch, "twins", models["qwen2_moe"], twins, **switches())
-        jobs = stock, windows, hooks, hooks_bfloat16, cached, eager
+        jobs = stock, forking, windows, hooks, hooks_bfloat16, cached, eager
         futures |= {job.__name__: pool.submit(job) for job in jobs}
         yield futures
 
@@ -113,6 +117,12 @@ def test_float32_graphs_equal_the_oracle(name, runs, tiny):
     if name not in ("grouped", "glm4_moe"):
         expected = oracle.imatrix(model, traffic.read_by_model(run["results"]))
         print(f"worst relative error {oracle.assert_equal(statistics(run), expected):.1e}")
+
+
+def test_the_side_stream_equals_the_oracle_outside_graphs(runs, tiny):
+    run = runs["forking"].result()
+    assert any(step["rows"] >= 8 and not step["graph"] for step in run["steps"])
+    assert_signals(run["out"], traffic.oracle_trace(tiny("qwen3_moe"), run["results"]))
 
 
 def test_covariance_windows_move_under_the_graphs(runs, tiny):

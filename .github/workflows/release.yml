@@ -1,4 +1,4 @@
-# A tag such as v0.21.0+calib.6 publishes. A run started by hand is a dry run.
+# A tag such as v0.21.0+calib.7 publishes. A run started by hand is a dry run.
 name: Release
 
 on:

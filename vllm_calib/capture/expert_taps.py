@@ -39,7 +39,8 @@ class ExpertInputTap(ColumnTap):
         if self.adds:
             on_gpu = expert_column_totals.expert_column_totals_triton
             add = on_gpu if x.is_cuda else expert_column_totals.expert_column_totals_torch
-            self.launch(partial(add, x, routing, self.rows.mask, **self.totals), len(x))
+            work = partial(add, x, routing, self.rows.mask, **self.totals)
+            self.launch(work, len(routing.topk_ids))
 
 
 class ExpertOutputTap(Tap):

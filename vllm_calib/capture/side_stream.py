@@ -6,10 +6,13 @@ import torch
 
 Work = Callable[[], None]
 Launch = Callable[[Work, int], None]
-"""Takes the call of a kernel, and the rows that it reads."""
+"""Takes the call of a kernel, and the rows of the step."""
 
-FEW_ROWS = 1024
-"""Up to here, a branch in a CUDA graph costs more than an early start gains."""
+MANY_ROWS = 8192
+"""Below this, a step without a CUDA graph waits for the host, where a change of stream is slow.
+
+In a graph, a second branch would cost more than an early start gains.
+"""
 
 
 def at_once(work: Work, rows: int) -> None:
@@ -25,6 +28,7 @@ class SideStream:
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.inputs_ready: torch.cuda.Event | None = None
+        """For all that is held. Without it, that runs on the model's stream."""
         self.held: list[Work] = []
         self.running: list[Work] = []
         """These hold their tensors, or torch would give that memory away."""
@@ -32,12 +36,15 @@ class SideStream:
     def beside_gemm(self, work: Work, rows: int) -> None:
         """Held until `release`. Launched before the GEMM, it would take the GEMM's places."""
         self.held.append(work)
-        if self.stream is not None:
+        self.inputs_ready = None
+        if self.stream is None:
+            return
+        if rows >= MANY_ROWS or torch.cuda.is_current_stream_capturing():
             self.inputs_ready = torch.cuda.current_stream().record_event()
 
     def beside_routing(self, work: Work, rows: int) -> None:
         self.beside_gemm(work, rows)
-        if rows > FEW_ROWS:
+        if rows >= MANY_ROWS:
             self.release()
 
     def release(self) -> None:
