@@ -6,7 +6,6 @@ If that token is the request's first, the block still holds what its last user l
 
 from typing import Any
 
-import numpy as np
 from vllm.v1.kv_cache_interface import MambaSpec
 
 from vllm_calib.capture.step import Step
@@ -14,7 +13,7 @@ from vllm_calib.capture.step import Step
 
 def clear_stale_states(runner: Any, step: Step) -> None:
     layers = runner.compilation_config.static_forward_context
-    for index in np.flatnonzero((step.starts == 0) & (step.lengths == 1)):
+    for index in (index for index in step.beginners if step.lengths[index] == 1):
         groups = runner.kv_cache_config.kv_cache_groups
         for group, blocks in zip(groups, step.requests[index].block_ids, strict=True):
             for name in group.layer_names if isinstance(group.kv_cache_spec, MambaSpec) else ():

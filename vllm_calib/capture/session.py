@@ -64,14 +64,14 @@ class Session:
         self.between_steps.acquire()
         exits.begin_step()
         self.open_steps += 1
-        self.step = self.requests.next_step(runner, lengths)
+        self.step = self.requests.next_step(runner, lengths.tolist())
         clear_stale_states(runner, self.step)
         self.rows.arm(self.step)
         if runner.use_async_scheduling:
             self.rows.drop_stop_tokens(self.step, runner.input_ids.gpu)
         for statistic in self.statistics.values():
             statistic.begin_step(self.step)
-        self.expect_rows(len(self.step.positions))
+        self.expect_rows(self.step.rows)
         self.listeners.begin_step(self.step, runner.input_ids.gpu)
 
     def expect_rows(self, own: int = 0) -> None:
@@ -83,8 +83,7 @@ class Session:
     def end_step(self, hidden_states: Tensor) -> None:
         if self.taps.output is not None:
             self.taps.output.read(hidden_states)
-        rows = len(self.step.positions)
-        self.tokens.index_add_(0, self.rows.domains[:rows], self.rows.mask[:rows].long())
+        self.rows.count(self.tokens)
         for statistic in self.statistics.values():
             statistic.end_step(self.step)
         self.listeners.end_step()

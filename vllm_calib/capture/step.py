@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
+from operator import add, gt
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from vllm_calib.defaults import (
 from vllm_calib.errors import CalibError
 
 
-@dataclass
+@dataclass(slots=True)
 class Note:
     """What capture keeps on a request, for as long as the runner keeps the request."""
 
@@ -37,24 +38,38 @@ class Note:
 
 @dataclass(frozen=True)
 class Step:
-    """Arrays have an entry per request, in the batch's order."""
+    """Each field has an entry per request, in the batch's order.
+
+    A usual step of decode reads only the lists. Between the engine's own work the processor's
+    caches are cold, and one call of numpy takes as long as a loop over the batch.
+    """
 
     requests: list[Any]
-    starts: np.ndarray
-    lengths: np.ndarray
-    repeats: np.ndarray
-    """A preempted request starts again at position 0: this many of its rows are repeats."""
+    notes: list[Note]
+    starts: list[int]
+    lengths: list[int]
+    captured: list[int]
+    """Before this step. A preempted request starts again at position 0, and repeats so many."""
+
+    @cached_property
+    def rows(self) -> int:
+        return sum(self.lengths)
+
+    @cached_property
+    def beginners(self) -> list[int]:
+        """The indices of the requests whose first token is in this step."""
+        return [index for index, start in enumerate(self.starts) if not start]
 
     @cached_property
     def positions(self) -> np.ndarray:
         """One per row."""
-        first_rows = self.lengths.cumsum() - self.lengths
-        return np.arange(self.lengths.sum()) + self.by_row(self.starts - first_rows)
+        first_rows = np.cumsum(self.lengths) - self.lengths
+        return np.arange(self.rows) + self.by_row(self.starts - first_rows)
 
     @cached_property
     def numbers(self) -> np.ndarray:
         """For each row, its request's number."""
-        return self.by_row([request.calib.number for request in self.requests])
+        return self.by_row([note.number for note in self.notes])
 
     def by_row(self, by_request: Any) -> np.ndarray:
         return np.repeat(by_request, self.lengths)
@@ -71,9 +86,29 @@ class Requests:
         self.domains: dict[str, int] = {}
         self.first_tokens: set[int | None] = set()
 
-    def next_step(self, runner: Any, lengths: np.ndarray) -> Step:
+    def next_step(self, runner: Any, lengths: list[int]) -> Step:
         """Request i of the runner's batch is about to run lengths[i] tokens."""
-        self.live = runner.requests
+        self.live = live = runner.requests
+        requests = [live[name] for name in runner.input_batch.req_ids]
+        if not all(notes := [request.calib for request in requests]):
+            self._note_arrivals()
+            notes = [request.calib for request in requests]
+        starts = runner.input_batch.num_computed_tokens_cpu[: len(requests)].tolist()
+        captured = [note.captured for note in notes]
+        ends = totals = list(map(add, starts, lengths))
+        if starts != captured:
+            if any(map(gt, starts, captured)):
+                raise CalibError(
+                    "a request's first tokens came from a cache, and cannot be captured"
+                )
+            totals = list(map(max, captured, ends))
+        for note, total in zip(notes, totals, strict=True):
+            note.captured = total
+        if self.driven:
+            _reseed(requests, ends)
+        return Step(requests, notes, starts, lengths, captured)
+
+    def _note_arrivals(self) -> None:
         for request in self.live.values():  # in order of arrival, which the batch is not
             if request.calib is None:
                 request.calib = note = self._note(request)
@@ -83,17 +118,6 @@ class Requests:
                 note.stoppable_from = request.num_prompt_tokens + max(sampling.min_tokens, 1)
                 self.count += 1
                 self.first_tokens.add((request.prompt_token_ids or [None])[0])
-        requests = [runner.requests[name] for name in runner.input_batch.req_ids]
-        starts = runner.input_batch.num_computed_tokens_cpu[: len(requests)].copy()
-        captured = np.array([request.calib.captured for request in requests])
-        if (starts > captured).any():
-            raise CalibError("a request's first tokens came from a cache, and cannot be captured")
-        ends = np.maximum(captured, starts + lengths)
-        for request, end in zip(requests, ends.tolist(), strict=True):
-            request.calib.captured = end
-        if self.driven:
-            _reseed(requests, (starts + lengths).tolist())
-        return Step(requests, starts, lengths, np.minimum(captured - starts, lengths))
 
     def _note(self, request: Any) -> Note:
         if not self.driven:
