@@ -1,4 +1,4 @@
-"""Perplexity of a model pruned in each way, in Transformers. See docs/measurements.md.
+"""Perplexity of a model pruned in each way, in Transformers. See docs/reference/performance.md.
 
 The text's even windows calibrate and its odd ones are held out, both spread over all of it.
 """

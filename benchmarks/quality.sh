@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The quality of a pruned model and of a low-bit GGUF. See docs/quality.md.
+# The quality of a pruned model and of a low-bit GGUF. See docs/shrink/comparing.md.
 # Usage: quality.sh MODEL_FOLDER TEXT NEW_FOLDER, with llama.cpp's programs on PATH.
 set -euo pipefail
 model=$(realpath "$1") text=$(realpath "$2")

@@ -16,7 +16,7 @@ HERE = Path(__file__).resolve().parent
 sys.path += [str(HERE.parent / "build"), str(HERE.parent)]
 
 import upstream  # noqa: E402
-from vllm_calib.statistics import STATISTICS  # noqa: E402
+from vllm_calib.config.registry import STATISTICS  # noqa: E402
 from whole_job import run_job  # noqa: E402
 from yardstick import FURTHER, WORKLOADS  # noqa: E402
 

@@ -160,7 +160,7 @@ def measure(
             result[f"{name}_peak_load"] = round(float((load.amax(1) / load.mean(1)).mean()), 1)
         print(name, result[name], file=sys.stderr)
     if any(name.startswith("VLLM_CALIB_CAPTURE_") for name in os.environ):
-        from vllm_calib.driver.worker_calls import Workers
+        from vllm_calib.engine.workers import Workers
 
         result["tokens_captured"] = Workers.of(llm).audit(result["tokens"], "after the benchmark")
     result |= call("describe")

@@ -11,7 +11,7 @@ from pathlib import Path
 from series import ROOT
 from upstream import BuildError
 
-images = runpy.run_path(str(ROOT / "vllm_calib" / "gpu_code.py"))["images"]
+images = runpy.run_path(str(ROOT / "vllm_calib" / "system" / "gpu_code.py"))["images"]
 TARGETS = ("8.0", "9.0a", "10.0", "12.0")
 # Upstream writes its attention libraries for some architectures only.
 REQUIRED = {

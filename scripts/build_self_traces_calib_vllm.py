@@ -3,7 +3,7 @@
 
 import sys
 
-from vllm_calib.self_traces import main
+from vllm_calib.cli.self_traces import main
 
 if __name__ == "__main__":
     sys.exit(main())

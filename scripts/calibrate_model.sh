@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Calibrate a model for FP8 on Intel Gaudi. -h lists the flags, and docs/gaudi.md has the rest.
+# Calibrate a model for FP8 on Intel Gaudi. -h lists the flags, and docs/shrink/gaudi.md has the rest.
 set -euo pipefail
 python="$(dirname "$0")/../.venv/bin/python"
 if [[ -n ${VIRTUAL_ENV:-} || ! -x $python ]]; then

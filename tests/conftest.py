@@ -56,7 +56,7 @@ def imports_done():
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory, imports_done):
     """tiny(name) is the folder of a seeded checkpoint, built once. tiny(name, 1) is another."""
-    import tiny_models
+    from helpers import tiny_models
 
     return cache(lambda name, *seed: tiny_models.save(name, tmp_path_factory.mktemp(name), *seed))
 
@@ -64,7 +64,7 @@ def tiny(tmp_path_factory, imports_done):
 @pytest.fixture(scope="session")
 def chat_model(tmp_path_factory, imports_done):
     """chat_model(thinks) is the folder of a checkpoint with a tokenizer and a chat template."""
-    import tiny_models
+    from helpers import tiny_models
 
     return cache(
         lambda thinks: tiny_models.save_chat_model(tmp_path_factory.mktemp("chat"), thinks)

@@ -11,19 +11,19 @@ from vllm_calib.errors import CalibError
 from vllm_calib.version import VERSION
 
 if TYPE_CHECKING:
-    from vllm_calib.driver.api import calibrate, save_run
-    from vllm_calib.driver.calibrator import Calibrator
-    from vllm_calib.driver.merging import merge_runs
+    from vllm_calib.passes.api import calibrate, save_run
+    from vllm_calib.passes.calibrator import Calibrator
+    from vllm_calib.passes.merging import merge_runs
     from vllm_calib.store.run import open_run
 
 __version__ = VERSION
 __all__ = ["CalibError", "Calibrator", "calibrate", "merge_runs", "open_run", "save_run"]
 
 _LAZY = {
-    "Calibrator": "driver.calibrator",
-    "calibrate": "driver.api",
-    "save_run": "driver.api",
-    "merge_runs": "driver.merging",
+    "Calibrator": "passes.calibrator",
+    "calibrate": "passes.api",
+    "save_run": "passes.api",
+    "merge_runs": "passes.merging",
     "open_run": "store.run",
 }
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_calib.capture import process
+from vllm_calib.config.settings import Settings
 from vllm_calib.errors import CalibError
-from vllm_calib.settings import Settings
 
 SWITCHES = {
     "router": "ROUTER",

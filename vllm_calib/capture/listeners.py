@@ -9,13 +9,13 @@ from torch import Tensor
 from vllm.logger import init_logger
 
 from vllm_calib.capture import callbacks
-from vllm_calib.capture.model_taps import ModelTaps
-from vllm_calib.capture.moe_taps import MoeTaps
 from vllm_calib.capture.raw_shards import RawShards
-from vllm_calib.capture.step import Step
+from vllm_calib.capture.taps.model import ModelTaps
+from vllm_calib.capture.taps.moe import MoeTaps
+from vllm_calib.capture.taps.step import Step
+from vllm_calib.config.settings import Settings
 from vllm_calib.kernels.expert_epilogue import Epilogue
 from vllm_calib.kernels.routing import Routing
-from vllm_calib.settings import Settings
 from vllm_calib.store.layout import Layout
 
 logger = init_logger("vllm.calib")

@@ -7,9 +7,9 @@ import torch
 from vllm.config import get_layers_from_vllm_config
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
-from vllm_calib.defaults import COVARIANCE_SHARES, GIB, KEPT_REQUESTS
+from vllm_calib.config.defaults import COVARIANCE_SHARES, GIB, KEPT_REQUESTS
+from vllm_calib.config.options import Options
 from vllm_calib.errors import CalibError
-from vllm_calib.options import Options
 
 
 def covariance_budget(config: Any, options: Options, spare: int | None) -> int:

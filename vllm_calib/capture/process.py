@@ -4,7 +4,7 @@ import os
 import weakref
 from typing import Any
 
-from vllm_calib.defaults import DRIVER_KEY, UNFILTERED_KEY
+from vllm_calib.config.defaults import DRIVER_KEY, UNFILTERED_KEY
 
 _runners: list[tuple[int, weakref.ref[Any]]] = []
 _clients: list[tuple[int, weakref.finalize]] = []

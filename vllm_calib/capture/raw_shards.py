@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.logger import init_logger
 
 from vllm_calib.errors import CalibError
-from vllm_calib.store.atomic import atomic, make_folder
+from vllm_calib.system.atomic import atomic, make_folder
 
 logger = init_logger("vllm.calib")
 

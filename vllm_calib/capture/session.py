@@ -1,30 +1,33 @@
 """Capture in one worker: the rows, the taps and the statistics of a loaded model."""
 
 import threading
-from pathlib import Path
+from collections.abc import Callable
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_calib.capture import exits, process
-from vllm_calib.capture.audit import all_finite, rows_counted
-from vllm_calib.capture.guards import check_config, refuse_expert_signals
+from vllm_calib.capture import collectors, process
+from vllm_calib.capture.collectors.base import Collector
 from vllm_calib.capture.listeners import Listeners
 from vllm_calib.capture.memory import covariance_budget, growth_limit
-from vllm_calib.capture.model_taps import ModelTaps
-from vllm_calib.capture.ranks import Ranks
-from vllm_calib.capture.recurrent_state import clear_stale_states
-from vllm_calib.capture.rows import Rows
-from vllm_calib.capture.step import Requests
+from vllm_calib.capture.overrides import exits
+from vllm_calib.capture.overrides.guards import check_config, refuse_expert_signals
+from vllm_calib.capture.overrides.recurrent_state import clear_stale_states
+from vllm_calib.capture.taps.model import ModelTaps
+from vllm_calib.capture.taps.ranks import Ranks
+from vllm_calib.capture.taps.rows import Rows
+from vllm_calib.capture.taps.step import Requests
 from vllm_calib.capture.transfer import Transfer
-from vllm_calib.capture.worker_recorder import WorkerRecorder
-from vllm_calib.defaults import MAX_DOMAINS
-from vllm_calib.settings import Settings
-from vllm_calib.statistics import COVARIANCE, STATISTICS
-from vllm_calib.statistics.base import Statistic
+from vllm_calib.config.defaults import MAX_DOMAINS
+from vllm_calib.config.registry import COVARIANCE
+from vllm_calib.config.settings import Settings
+from vllm_calib.statistics import DECLARED
+from vllm_calib.system.refusals import passed_on
+
+R = TypeVar("R")
 
 
 class Session:
@@ -42,10 +45,11 @@ class Session:
         self.taps = ModelTaps(runner, self.rows, self.ranks, self.last_layer is not None)
         if not self.taps.has_experts:
             refuse_expert_signals(settings, "what is loaded of this model")
-        self.statistics: dict[str, Statistic] = {}
+        self.statistics: dict[str, Collector] = {}
         for name in settings.capture:
-            kind = resolve_name(f"vllm_calib.statistics.{STATISTICS[name].implementation}")
-            self.statistics[name] = kind(self.taps, settings.options)
+            declared = DECLARED[name]
+            kind = resolve_name(f"{collectors.__name__}.{declared.collector or 'totals:Totals'}")
+            self.statistics[name] = kind(declared, self.taps, settings.options)
         self.covariance: Any = self.statistics.get(COVARIANCE)
         self.listeners = Listeners(self.taps, settings if is_alone else Settings(()))
         self.taps.attach()
@@ -54,7 +58,7 @@ class Session:
         """Above 0 between steps, one of them has failed, and left some sites ahead of others."""
         self.between_steps = threading.RLock()
         self.transfer = Transfer()
-        self.recorder = WorkerRecorder(self) if settings.options.output_dir and is_alone else None
+        self.on_close: Callable[[], None] | None = None
         exits.end_with_parent()
 
     def needs_python(self) -> bool:
@@ -92,129 +96,35 @@ class Session:
         self.between_steps.release()
         exits.end_step()
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def between(self, work: Callable[["Session"], R]) -> R:
         with self.between_steps, torch.inference_mode():
-            return getattr(self, method)(*arguments)
-
-    # The rest are worker calls. They take and return plain data.
+            return work(self)
 
     def take_memory(self, spare: int | None) -> int:
         """Of the bytes that would go to the KV cache, if its size is not fixed."""
         if self.covariance is None:
             return 0
-        budget = covariance_budget(self.config, self.settings.options, spare)
-        limit = growth_limit(self.config, budget, spare)
-        return self.covariance.allocate(budget, limit, process.is_driven(self.config))
+        with passed_on(), torch.inference_mode():
+            budget = covariance_budget(self.config, self.settings.options, spare)
+            limit = growth_limit(self.config, budget, spare)
+            return self.covariance.allocate(budget, limit, process.is_driven(self.config))
 
-    def drive(self, folder: str, domains: list[str]) -> None:
-        """From now on, requests come from our driver, which numbers the domains for all engines.
-
-        Its folder takes temporary files, if this host has it.
-        """
-        self.requests.driven = True
-        self.requests.domains = {name: index for index, name in enumerate(domains)}
-        if (blocks := self.statistics.get("block-outputs")) and Path(folder).is_dir():
-            blocks.folder = folder  # type: ignore[attr-defined]
-
-    def captured(self) -> list[tuple[int, int]]:
-        """The number of each request that has begun, and how many of its tokens are captured."""
-        notes = (request.calib for request in self.requests.live.values())
-        return [(note.number, note.captured) for note in notes if note is not None]
-
-    def audit(self) -> dict[str, Any]:
-        """The tokens that the mask let through, and what each statistic made of them."""
-        names, states = [], []
-        for name, statistic in self.statistics.items():
-            statistic.settle()
-            for site, (rows_per_token, fields, share) in statistic.sites.items():
-                names.append((name, site, rows_per_token, share.first_column))
-                states.append(fields)
-        results = zip(rows_counted(states), all_finite(states), strict=True) if states else ()
-        return {
-            "tokens": sum(self._own_tokens()),
-            "torn": self.open_steps > 0,
-            "sites": [(*name, *result) for name, result in zip(names, results, strict=True)],
-        }
-
-    def describe(self) -> dict[str, Any]:
-        bos = getattr(self.config.model_config.hf_text_config, "bos_token_id", None)
-        first = self.requests.first_tokens
-        return {
-            "sites": {name: list(statistic.sites) for name, statistic in self.statistics.items()},
-            "bytes": sum(statistic.stored_bytes() for statistic in self.statistics.values()),
-            "moe_layers": [layer.site for layer in self.taps.moe],
-            "max_layer": self.last_layer,
-            "requests": self.requests.count,
-            "options": self.settings.options.recorded(self.settings.capture),
-            "domains": list(zip(self.requests.domains, self._own_tokens(), strict=False)),
-            "first_tokens": list({token if token == bos else None for token in first}),
-        }
-
-    def open_file(self, name: str, sites: list[str], is_part: bool) -> dict[str, Any]:
-        """For a part, returns where each field of each site lies in the whole."""
-        statistic, domains = self.statistics[name], len(self.requests.domains)
-        statistic.settle()
-        read = statistic.part if is_part else statistic.stored
-        found = {site: read(site, domains) for site in sites if site in statistic.sites}
-        self.transfer.offer(name, found)
-        return {
-            site: {field: list(statistic.place(site, field).items()) for field in fields}
-            for site, fields in found.items()
-            if is_part
-        }
-
-    def read_file(self, name: str) -> bytes:
-        return self.transfer.next_piece(name)
-
-    def write_file(self, piece: bytes) -> None:
-        self.transfer.incoming.append(piece)
-
-    def restore_file(self, name: str) -> None:
-        statistic = self.statistics[name]
-        for site, whole in self.transfer.received().items():
-            if site in statistic.sites and statistic.sites[site].share.restores:
-                statistic.restore(site, statistic.own(site, whole), int(self.tokens.sum()))
-
-    def restore_counts(self, tokens: list[int], bos_token_id: int | None) -> None:
-        """By domain. Comes before the files."""
-        self.requests.first_tokens = {bos_token_id}
-        if self.ranks.is_first_engine:
-            self.tokens[: len(tokens)] = torch.tensor(tokens)
+    def close(self) -> None:
+        if self.on_close is not None:
+            with self.between_steps, torch.inference_mode():
+                self.on_close()
 
     def clear(self) -> None:
-        """All that was captured is in a record now. Running requests go on from here."""
         for statistic in self.statistics.values():
             statistic.settle()
             statistic.clear()
         self.tokens.zero_()
 
     def start_over(self, requests: int, domains: list[str]) -> None:
-        """Clear, and go on as after so many requests of these domains. None may be running."""
         self.clear()
         self.open_steps, self.requests = 0, Requests()
         self.requests.count = requests
         self.requests.domains = {name: index for index, name in enumerate(domains)}
 
-    def covariance_room(self) -> tuple[int, list[tuple[list[str], int]]]:
-        """The bytes that a window may need, and the sites and bytes of each layer."""
-        return self.covariance.room, self.covariance.layers()
-
-    def open_window(self, sites: list[str], is_replay: bool) -> None:
-        """Give the covariance's memory to these sites. A replay drops all other statistics."""
-        self.covariance.open_window(sites)
-        if is_replay:
-            self.statistics = {COVARIANCE: self.covariance}
-            self.listeners.muted = True
-            self.requests.live = {}  # the runner forgets the last pass's only in its next step
-            self.tokens.zero_()
-
-    def flush_raw(self) -> None:
-        if self.listeners.shards is not None:
-            self.listeners.shards.flush()
-
-    def close(self) -> None:
-        if self.recorder is not None:
-            self.recorder.close()
-
-    def _own_tokens(self) -> list[int]:
+    def own_tokens(self) -> list[int]:
         return (self.tokens * self.ranks.counts_tokens).tolist()

@@ -5,7 +5,7 @@ import threading
 import safetensors.torch
 from torch import Tensor
 
-from vllm_calib.sites import by_site
+from vllm_calib.models.sites import by_site
 
 PIECE_BYTES = 1 << 24
 """Under 32 MiB, the allocator reuses its memory, and a running engine gets a step in between."""

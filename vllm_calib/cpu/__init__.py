@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from vllm_calib.options import is_on
-from vllm_calib.settings import CPU_FALLBACK, Settings
-from vllm_calib.spelling import check_spelling
+from vllm_calib.config.options import is_on
+from vllm_calib.config.settings import CPU_FALLBACK, Settings
+from vllm_calib.config.spelling import check_spelling
 
 
 def fallback_platform(devices: Path = Path("/dev")) -> str | None:

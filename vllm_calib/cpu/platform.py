@@ -8,7 +8,7 @@ import torch
 from vllm.logger import init_logger
 from vllm.platforms.cpu import CpuPlatform
 
-from vllm_calib.defaults import CPU_CACHE_BYTES
+from vllm_calib.config.defaults import CPU_CACHE_BYTES
 from vllm_calib.errors import CalibError
 
 logger = init_logger("vllm.calib")

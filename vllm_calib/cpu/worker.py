@@ -52,13 +52,15 @@ class TorchCpuWorker(CPUWorker):
 
     def determine_available_memory(self) -> int:
         kv_cache_bytes = super().determine_available_memory()
-        self.calib_call("take_memory", None)
+        if self.model_runner.calib is not None:
+            self.model_runner.calib.take_memory(None)
         return kv_cache_bytes
 
     def shutdown(self) -> None:
         """The parent's goes on to free CUDA memory, and fails."""
         if (runner := getattr(self, "model_runner", None)) is not None:
-            self.calib_call("close")
+            if runner.calib is not None:
+                runner.calib.close()
             runner.model = None
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_calib.config.defaults import UNKNOWN_DOMAIN
 from vllm_calib.data.text import MAX_ROW, too_large
-from vllm_calib.defaults import UNKNOWN_DOMAIN
 from vllm_calib.errors import CalibError
 
 PROMPT_KEYS = ("prompt", "user", "input", "question")

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
+from vllm_calib.config.defaults import MAX_DOMAINS, OTHER_DOMAINS
 from vllm_calib.data.prompts import Prompt
-from vllm_calib.defaults import MAX_DOMAINS, OTHER_DOMAINS
-from vllm_calib.store.atomic import writing
+from vllm_calib.system.atomic import writing
 
 SIZES = struct.Struct("<QQ")
 COUNTED_DOMAINS = 10_000

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vllm_calib import gpu_code
 from vllm_calib.doctor.finding import REINSTALL, Finding
+from vllm_calib.system import gpu_code
 
 CUDA, DRIVER = (13, 0), 580
 TORCH_FIX = (

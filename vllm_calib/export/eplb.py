@@ -1,4 +1,4 @@
-"""Each logical expert's load, and a placement from vLLM's own policy. See docs/placement.md."""
+"""Each logical expert's load, and a placement from vLLM's own policy."""
 
 import json
 from pathlib import Path
@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from vllm_calib.compress.expert_choice import domain_weights, expert_load
 from vllm_calib.errors import CalibError
-from vllm_calib.export.expert_choice import domain_weights, expert_load
-from vllm_calib.sites import layer_of
-from vllm_calib.store.atomic import atomic, refuse_existing
+from vllm_calib.models.sites import layer_of
 from vllm_calib.store.run import Run
+from vllm_calib.system.atomic import atomic, refuse_existing
 
 
 def export_eplb(
     run: Run, target: Path, ranks: int, redundant: int, nodes: int, groups: int
 ) -> dict[str, Any]:
     refuse_existing(target)
-    by_site, sites = expert_load(run, domain_weights(run, {})), run.manifest["model"]["moe_layers"]
+    by_site, sites = expert_load(run, domain_weights(run, {})), run.facts.model.moe_layers
     load = np.stack([by_site[site] for site in sites]).astype(np.int64)
     experts = load.shape[1]
     _check(experts, ranks, redundant, nodes, groups)
@@ -31,7 +31,7 @@ def export_eplb(
     copies = np.stack([np.bincount(row, minlength=experts) for row in placement])
     placed = np.take_along_axis(load / copies, placement, 1)
     found = {
-        "model": run.manifest["model"]["name"],
+        "model": run.facts.model.name,
         "tokens": run.tokens,
         "layers": [layer_of(site) for site in sites],
         "ranks": ranks,

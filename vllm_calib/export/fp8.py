@@ -1,4 +1,4 @@
-"""A compressed-tensors checkpoint with static FP8 scales. See docs/fp8.md."""
+"""A compressed-tensors checkpoint with static FP8 scales. See docs/shrink/quantizing.md."""
 
 import re
 from collections import defaultdict
@@ -11,33 +11,15 @@ import torch
 from torch import Tensor
 
 from vllm_calib.errors import CalibError
-from vllm_calib.export.checkpoint import Checkpoint
-from vllm_calib.sites import layer_of
-from vllm_calib.store.atomic import refuse_existing
+from vllm_calib.export.original import checkpoint_of
+from vllm_calib.models.checkpoint import Checkpoint
+from vllm_calib.models.sites import layer_of
 from vllm_calib.store.run import Fields, Run
+from vllm_calib.system.atomic import refuse_existing
 
 FP8 = torch.float8_e4m3fn
 LARGEST = 448.0
 STATIC = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
-FUSED = {
-    **dict.fromkeys(["q_proj", "k_proj", "v_proj"], "qkv_proj"),
-    **dict.fromkeys(["gate_proj", "up_proj", "w1", "w3"], "gate_up_proj"),
-    **dict.fromkeys(["q_a_proj", "kv_a_proj_with_mqa"], "fused_qkv_a_proj"),
-    **dict.fromkeys(["in_proj_qkv", "in_proj_z"], "in_proj_qkvz"),
-    "w2": "down_proj",
-}
-"""The vLLM module that takes each of a checkpoint's matrices, if it has that module."""
-UNQUANTIZED = re.compile(
-    r".*\.(gate|gate\.wg|router|router\.layer|shared_expert_gate|in_proj_(a|b|ba)|kv_b_proj)"
-)
-"""Routers and gates are small and sensitive. vLLM would round kv_b_proj twice to absorb it."""
-STACKED = {
-    "block_sparse_moe.input_linear.weight": ("block_sparse_moe", "w1", "w3"),
-    "block_sparse_moe.output_linear.weight": ("block_sparse_moe", "w2"),
-    "mlp.experts.gate_up_proj": ("mlp", "gate_proj", "up_proj"),
-    "mlp.experts.down_proj": ("mlp", "down_proj"),
-}
-"""vLLM reads no stacked scales, so these become a matrix for each expert."""
 
 
 class Group(NamedTuple):
@@ -51,11 +33,11 @@ def export_fp8(run: Run, target: Path, model: str | None, kv_cache: bool) -> lis
     """Returns the experts' matrices that no token reached."""
     refuse_existing(target)
     sites = dict(run.statistic("absmax"))
-    checkpoint = Checkpoint(run, model)
+    checkpoint = checkpoint_of(run, model)
     if "quantization_config" in checkpoint.config:
         raise CalibError(f"{checkpoint.folder} is quantized already")
-    if checkpoint.config.get("model_type") == "gpt_oss":
-        raise CalibError("vLLM 0.21.0 does not load gpt-oss from compressed-tensors")
+    if checkpoint.family.no_fp8:
+        raise CalibError(checkpoint.family.no_fp8)
     if kv_cache and any(site.endswith("kv_b_proj") for site in sites):
         raise CalibError("--kv-cache does not cover latent attention")
     quantizer = Quantizer(checkpoint, sites, kv_cache)
@@ -105,11 +87,12 @@ class Quantizer:
                     yield module.replace("o_proj", f"{letter}_scale"), _scale(largest)
 
     def _split(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        parsed = self.checkpoint.parse(name)
-        if parsed is None or parsed.rest not in STACKED:
+        """vLLM reads no stacked scales, so stacked experts become a matrix each."""
+        parsed, moe = self.checkpoint.parse(name), self.checkpoint.family.moe
+        if parsed is None or moe is None or parsed.rest not in moe.unstacked:
             yield name, tensor
             return
-        block, *parts = STACKED[parsed.rest]
+        block, *parts = moe.unstacked[parsed.rest]
         for expert, matrices in enumerate(tensor):
             for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
                 yield f"{parsed.prefix}{block}.experts.{expert}.{part}.weight", matrix
@@ -117,14 +100,14 @@ class Quantizer:
     def _group(self, name: str, tensor: Tensor) -> Group | None:
         """None for what stays as it is."""
         parsed = self.checkpoint.parse(name)
-        if parsed is None or tensor.dim() < 2 or name.endswith(("conv1d.weight", "norm.weight")):
+        if parsed is None or tensor.dim() < 2:
             return None
-        module = parsed.rest.removesuffix(".weight")
-        if UNQUANTIZED.fullmatch(module):
+        module, family = parsed.rest.removesuffix(".weight"), self.checkpoint.family
+        if module.endswith(("norm", *family.uncalled)) or family.unquantized.fullmatch(module):
             return None
         expert = re.search(r"(?<=\.experts\.)(\d+)\.", module)
         parent, _, leaf = (module.replace(expert[0], "") if expert else module).rpartition(".")
-        for candidate in FUSED.get(leaf), leaf:
+        for candidate in family.modules_of(leaf):
             if (
                 site := self.sites.get((parsed.layer, f"{parent}.{candidate}"))
             ) and tensor.dim() == 2:

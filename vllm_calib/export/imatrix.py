@@ -1,4 +1,4 @@
-"""llama.cpp's importance matrix, as GGUF and in the legacy .dat form. See docs/formats.md."""
+"""llama.cpp's importance matrix, as GGUF and as legacy .dat. See docs/reference/formats.md."""
 
 import math
 import struct
@@ -10,9 +10,9 @@ import numpy as np
 from gguf import GGUFWriter, Keys
 
 from vllm_calib.errors import CalibError
-from vllm_calib.export.gguf_names import GgufNames
-from vllm_calib.store.atomic import atomic, refuse_existing
+from vllm_calib.models.gguf_names import GgufNames
 from vllm_calib.store.run import Run
+from vllm_calib.system.atomic import atomic, refuse_existing
 
 # Both formats count data in equal chunks. This is llama-imatrix's default size, which it also
 # assumes when it merges a .dat file.
@@ -28,10 +28,10 @@ class Entry(NamedTuple):
 def export_imatrix(run: Run, targets: Sequence[Path]) -> None:
     """Write each target in the format that its suffix names."""
     refuse_existing(*targets)
-    model, data = run.manifest["model"], run.manifest["data"]
-    names = GgufNames(model)
+    model, data = run.facts.model, run.facts.data
+    names = GgufNames(model.architecture, model.layers)
     entries = {
-        tensor: Entry(names.reordered(site, fields["sums"]), fields["counts"])
+        tensor: Entry(names.gguf.reordered(site, fields["sums"], model.further), fields["counts"])
         for site, fields in run.statistic("imatrix").items()
         for tensor in names.of(site)
     }
@@ -42,7 +42,7 @@ def export_imatrix(run: Run, targets: Sequence[Path]) -> None:
     chunks = math.ceil(run.tokens / CHUNK_SIZE)
     for target in targets:
         with atomic(target) as draft:
-            WRITERS[target.suffix](draft, entries, chunks, data["name"])
+            WRITERS[target.suffix](draft, entries, chunks, data.name)
 
 
 def _write_gguf(path: Path, entries: dict[str, Entry], chunks: int, dataset: str) -> None:

@@ -1,4 +1,4 @@
-"""Measurements for Intel Neural Compressor, which serves FP8 on Gaudi. See docs/gaudi.md."""
+"""Measurements for Intel Neural Compressor, which serves FP8 on Gaudi. See docs/shrink/gaudi.md."""
 
 import json
 import shlex
@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from vllm_calib.export.checkpoint import model_of
 from vllm_calib.export.inc_ranges import Node, Ranges, Server
-from vllm_calib.sites import layer_of
-from vllm_calib.store.atomic import atomic, refuse_existing, writing
+from vllm_calib.export.original import model_of
+from vllm_calib.models.sites import layer_of
 from vllm_calib.store.run import Run
+from vllm_calib.system.atomic import atomic, refuse_existing, writing
 
 DEVICES = ("g2", "g3")
 STEM = "inc_output"

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vllm_calib.errors import CalibError
-from vllm_calib.export.fp8 import UNQUANTIZED
+from vllm_calib.models.config import Config, architecture_of, is_multimodal
+from vllm_calib.models.families import family_of
 from vllm_calib.store.run import Fields
 
 UNMEASURED = math.nan
@@ -35,7 +36,7 @@ class Server:
     def require_servable(self, config: dict[str, Any]) -> None:
         if method := (config.get("quantization_config") or {}).get("quant_method"):
             raise CalibError(f"the model is quantized already, with {method}")
-        heads = (config.get("text_config") or config).get("num_attention_heads")
+        heads = Config(config).size("num_attention_heads")
         if heads and heads % self.ranks:
             raise CalibError(f"{heads} attention heads do not divide among {self.ranks} ranks")
 
@@ -50,9 +51,8 @@ class Ranges:
         server.require_servable(config)
         self.sites, self.server = sites, server
         # A site's name starts at the language model, and Neural Compressor's at its wrapper.
-        self.root = "language_model." if {"text_config", "vision_config"} & set(config) else ""
-        text = config.get("text_config") or config
-        self.cache_heads = text.get("num_key_value_heads") or text.get("num_attention_heads") or 1
+        self.root = "language_model." if is_multimodal(config) else ""
+        self.cache_heads = Config(config).size("num_key_value_heads", "num_attention_heads") or 1
         self.has_experts = any(site.endswith(".experts.down_proj") for site in sites)
         self.is_latent = any(site.endswith(".kv_b_proj") for site in sites)
         self.unreached = {
@@ -62,12 +62,12 @@ class Ranges:
         }
         """Experts that got no token, by layer. One operator runs all the experts of a layer."""
 
-        is_mixtral = config.get("model_type") == "mixtral"
-        self.has_cache = not (self.is_latent or is_mixtral)
+        family = family_of(architecture_of(config))
+        self.has_cache = not (self.is_latent or family.keeps_attention_on_gaudi)
         self.blocked_types = ATTENTION + ([] if self.has_cache else [CACHE_TYPE])
-        self.blocked_names = [f"^{UNQUANTIZED.pattern}$", r"\.conv1d$"]
+        self.blocked_names = [f"^{family.unquantized.pattern}$", r"\.conv1d$"]
         self.blocked_names += [rf"{re.escape(name)}($|\.moe_op)" for name in self.unreached]
-        if is_mixtral:  # as Intel's script does, for accuracy
+        if family.keeps_attention_on_gaudi:
             self.blocked_names += ["self_attn", "lm_head"]
         if self.root:
             self.blocked_names.append(f"^(?!{re.escape(self.root)})")

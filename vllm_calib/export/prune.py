@@ -1,4 +1,4 @@
-"""A checkpoint without each layer's least salient experts. See docs/pruning.md."""
+"""A checkpoint without each layer's least salient experts. See docs/shrink/pruning.md."""
 
 import copy
 import json
@@ -12,21 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_calib.compress import expert_choice
 from vllm_calib.errors import CalibError
-from vllm_calib.export import expert_choice
-from vllm_calib.export.checkpoint import Checkpoint
-from vllm_calib.sites import layer_of
-from vllm_calib.store.atomic import refuse_existing
+from vllm_calib.export.original import checkpoint_of
+from vllm_calib.models.checkpoint import Checkpoint
+from vllm_calib.models.config import Config, text_part
+from vllm_calib.models.family import Moe
+from vllm_calib.models.sites import layer_of
 from vllm_calib.store.run import Run
+from vllm_calib.system.atomic import refuse_existing
 from vllm_calib.version import VERSION
 
 RECORD = "pruning.json"
-COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
-TOP_K_KEYS = ("num_experts_per_tok", "moe_topk")
-DRAFT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 ONE_EXPERT = re.compile(r"experts\.(\d+)\.(.+)")
-BY_EXPERT = ("experts.", "input_linear.", "output_linear.", "gate.", "router.")
-"""Tensors of a MoE block whose first axis is the expert: stacked weights, and the router's."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ def prune(run: Run, target: Path, model: str | None, how: Pruning) -> dict[str, 
     refuse_existing(target)
     if not 0 < how.ratio < 1:
         raise CalibError(f"--ratio is the share to remove, between 0 and 1, and not {how.ratio:g}")
-    if run.manifest["model"].get("moe_layers") == []:
+    if run.facts.model.is_known_dense:
         raise CalibError(f"the model of {run.path} has no experts")
     weights = expert_choice.domain_weights(run, how.domain_weights)
     scores = expert_choice.scores(run, how.by, weights, how.seed)
@@ -52,23 +50,26 @@ def prune(run: Run, target: Path, model: str | None, how: Pruning) -> dict[str, 
     except CalibError as error:
         raise CalibError(f"{error}, or --no-protect") from error
 
-    checkpoint = Checkpoint(run, model)
+    checkpoint = checkpoint_of(run, model)
+    if (moe := checkpoint.family.moe) is None:
+        raise CalibError(f"the model of {run.path} has no experts")
     config = copy.deepcopy(checkpoint.config)
     if len(sizes := {len(score) for score in scores.values()}) > 1:
         raise CalibError("the layers of this model differ in their number of experts")
     (experts,) = sizes
-    kept, groups = _shrink(config, experts, how.ratio)
+    kept, groups = _shrink(config, moe, experts, how.ratio)
+    text_part(config).update({k: 0 for k in checkpoint.family.draft_keys if k in text_part(config)})
     choices = {
         site: expert_choice.choose(
             scores[site], outlying.get(site, np.zeros(experts)), kept, groups
         )
-        for site in run.manifest["model"]["moe_layers"]
+        for site in run.facts.model.moe_layers
     }
-    cutter = Cutter(checkpoint, choices, experts)
+    cutter = Cutter(checkpoint, moe, choices, experts)
     record = {
         "written_by": VERSION,
-        "model": run.manifest["model"]["name"],
-        "data": run.manifest["data"]["name"],
+        "model": run.facts.model.name,
+        "data": run.facts.data.name,
         "tokens": run.tokens,
         **asdict(how),
         "experts_before": experts,
@@ -80,35 +81,38 @@ def prune(run: Run, target: Path, model: str | None, how: Pruning) -> dict[str, 
     return record
 
 
-def _shrink(config: dict[str, Any], experts: int, ratio: float) -> tuple[int, int]:
+def _shrink(config: dict[str, Any], moe: Moe, experts: int, ratio: float) -> tuple[int, int]:
     """Change the configuration. Returns the experts that a layer keeps, and its groups."""
-    text = config.get("text_config", config)
+    text = text_part(config)
     if re.search(r"experts\.\d+", json.dumps(config.get("quantization_config"))):
         raise CalibError("its quantization_config names single experts, whose numbers would change")
-    groups = text.get("n_group") or 1
-    kept = experts - round(ratio * experts / groups) * groups
+    groups, chosen_groups = moe.groups(Config(config))
+    kept = expert_choice.kept_count(experts, ratio, groups)
     if kept == experts:
         raise CalibError(
             f"--ratio {ratio:g} removes no expert: the least is {groups / experts:.3g}"
         )
-    top_k = max(np.max(text.get(key) or 1) for key in TOP_K_KEYS)
+    top_k = max(np.max(text.get(key) or 1) for key in moe.top_k_keys)
     # A group is ranked by its two best experts, and the chosen groups must fill the top-k.
-    each = max(-(-top_k // (text.get("topk_group") or 1)), 2) if groups > 1 else top_k
+    each = max(-(-top_k // chosen_groups), 2) if groups > 1 else top_k
     if kept < each * groups:
         raise CalibError(
             f"--ratio {ratio:g} leaves {kept} experts, and the router needs {each * groups}"
         )
-    if not (keys := [key for key in COUNT_KEYS if text.get(key)]):
-        raise CalibError(f"its config.json has none of {', '.join(COUNT_KEYS)}")
+    if not (keys := [key for key in moe.count_keys if text.get(key)]):
+        raise CalibError(f"its config.json has none of {', '.join(moe.count_keys)}")
     for key in keys:
         text[key] = [kept] * len(text[key]) if isinstance(text[key], list) else kept
-    text.update({key: 0 for key in DRAFT_KEYS if key in text})
     return kept, groups
 
 
 class Cutter:
     def __init__(
-        self, checkpoint: Checkpoint, choices: dict[str, expert_choice.Choice], experts: int
+        self,
+        checkpoint: Checkpoint,
+        moe: Moe,
+        choices: dict[str, expert_choice.Choice],
+        experts: int,
     ) -> None:
         """Refuses a checkpoint with a tensor that it would not know how to cut."""
         self.checkpoint = checkpoint
@@ -122,15 +126,15 @@ class Cutter:
                 continue
             block, kept = blocks[parsed.layer]
             inner = parsed.rest.removeprefix(block)
-            if inner == parsed.rest or inner.startswith("shared_"):
+            if inner == parsed.rest or inner.startswith(moe.unrouted):
                 continue
             if match := ONE_EXPERT.fullmatch(inner):
                 place = kept.index(int(match[1])) if int(match[1]) in kept else None
                 new = f"{parsed.prefix}{block}experts.{place}.{match[2]}"
                 self.renamed[name] = None if place is None else new
-            elif inner.startswith(BY_EXPERT) and shape[0] == experts:
+            elif inner.startswith(moe.stacks + moe.routers) and shape[0] == experts:
                 self.cut[name] = kept
-                routers |= {parsed.layer} if inner.startswith(("gate.", "router.")) else set()
+                routers |= {parsed.layer} if inner.startswith(moe.routers) else set()
             elif np.prod(shape) > 1:  # one scale for all experts stays
                 raise CalibError(f"cannot tell how to cut {name}, of shape {shape}")
         for layer in sorted(blocks.keys() - routers):

@@ -1,4 +1,4 @@
-"""The .pt files that MoE compression pipelines read. See docs/formats.md.
+"""The .pt files that MoE compression pipelines read. See docs/reference/formats.md.
 
 NumPy does the arithmetic. A process that has computed with torch cannot safely fork an engine.
 """
@@ -15,34 +15,34 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from vllm_calib.config.defaults import EMPTY_KEY
 from vllm_calib.errors import CalibError, one_line
 from vllm_calib.export.covariance import covariance_fields
 from vllm_calib.export.scratch import scratch_array
 from vllm_calib.statistics import has_sidecar
-from vllm_calib.store.atomic import atomic, refuse_existing
-from vllm_calib.store.combine import EMPTY_KEY
 from vllm_calib.store.run import Run
+from vllm_calib.system.atomic import atomic, refuse_existing
 
 
 def export_sidecars(run: Run, target: Path) -> None:
     """Write the folder `target`."""
     refuse_existing(target)
-    if not has_sidecar(run.manifest["statistics"]):
+    if not has_sidecar(run.facts.statistics):
         raise CalibError(f"{run.path} has no statistic with a sidecar, such as reap-scores")
-    if "progress" in run.manifest and run.manifest["settings"]["passes"] > 1:
+    if run.facts.lacks_covariance:
         raise CalibError(f"the covariance in {run.path} is unfinished: resume the run first")
     with atomic(target) as folder:
         folder.mkdir()
         sidecars = Sidecars(run, folder)
         for name, write in WRITERS.items():
-            if name in run.manifest["statistics"]:
+            if name in run.facts.statistics:
                 write(sidecars)
 
 
 class Sidecars:
     def __init__(self, run: Run, folder: Path) -> None:
         self.run, self.folder = run, folder
-        self.layers: list[str] = run.manifest["model"]["moe_layers"]
+        self.layers: list[str] = run.facts.model.moe_layers
 
     def reap_scores(self) -> None:
         sums, counts = (a.sum(1) for a in self._stacked("reap-scores", "sums", "counts"))
@@ -66,7 +66,7 @@ class Sidecars:
             fire_on_sink=counts[:, 1],
             n_sink_tokens=tokens[:, 1],
             n_normal_tokens=tokens[:, 0],
-            bos_token_id=self.run.manifest["bos_token_id"],
+            bos_token_id=self.run.facts.bos_token_id,
         )
 
     def wanda_scalar_row(self) -> None:

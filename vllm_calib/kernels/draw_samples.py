@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_calib.config.defaults import EMPTY_KEY
 from vllm_calib.kernels.grids import power_of_2
-from vllm_calib.store.combine import EMPTY_KEY
 
 TILE_PAIRS = 2048
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_calib.defaults import GRAM_TILE as TILE
+from vllm_calib.config.defaults import GRAM_TILE as TILE
 from vllm_calib.kernels.grids import tiles_in
 
 STEP_ROWS = 64

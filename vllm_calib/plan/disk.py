@@ -1,11 +1,15 @@
 """The bytes of a run's files."""
 
-from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from vllm_calib.config.registry import COVARIANCE
+from vllm_calib.models.layers import Layer
 from vllm_calib.plan.setup import Setup
-from vllm_calib.statistics import COVARIANCE
-from vllm_calib.store.halves import HALVED
+from vllm_calib.plan.sites import Site, sites_of
+from vllm_calib.statistics import DECLARED
+from vllm_calib.statistics.fields import Axis, Field
 from vllm_calib.store.writer import KEPT_BYTES
 
 
@@ -34,45 +38,39 @@ class Disk(NamedTuple):
 
 
 def disk_of(setup: Setup) -> Disk:
-    shape, options, hidden = setup.shape, setup.settings.options, setup.shape.hidden
+    shape, options = setup.shape, setup.settings.options
     last = setup.settings.last_layer(len(shape.layers))
-    record, exports = Counter[str](), Counter[str]()
+    layers = shape.layers[: None if last is None else last + 1]
+    sites = list(sites_of(layers, shape.hidden, last is None))
+    prompts = options.block_outputs_subset_size
+    lengths: dict[Axis, int] = {"domain": 1, "prompt": prompts, "token": prompts * setup.context}
+    lengths["slot"] = options.output_reservoir_cap
+    record, exports = {}, {}
+    for name in setup.settings.capture:
+        statistic = DECLARED[name]
+        own = [site for site in sites if site.source in statistic.sources]
+        own += _further_covariances(setup, layers) if name == COVARIANCE else []
+        pairs = [(f, lengths | site.lengths) for site in own for f in statistic.fields.values()]
+        record[name] = sum(field.size(sizes, setup.value_bytes) for field, sizes in pairs)
+        exports[name] = statistic.halved * record[name]
+        exports[name] += statistic.sidecar * sum(_in_sidecar(*pair) for pair in pairs)
+    if "imatrix" in record:  # two files in float32, where fused matrices have an entry each
+        columns = sum(s.experts * s.width for s in sites if s.source in ("inputs", "expert inputs"))
+        columns += sum(m.inputs * (len(m.outputs) - 1) for layer in layers for m in layer.matrices)
+        exports["imatrix"] += 2 * 4 * columns
+    return Disk(record, exports)
 
-    def add(name: str, stored: int, exported: int) -> None:
-        record[name] += stored
-        exports[name] += exported
 
-    def add_input(matrices: int, width: int, tensors: int) -> None:
-        add("imatrix", matrices * (width + 1) * 8, 2 * tensors * matrices * width * 4)
-        add("absmax", matrices * (width * 4 + 8), 0)
+def _further_covariances(setup: Setup, layers: Sequence[Layer]) -> Iterator[Site]:
+    options = setup.settings.options
+    for layer in layers:
+        if options.input_cov_dense or not setup.shape.has_experts:
+            yield from (Site("inputs", 1, matrix.inputs) for matrix in layer.matrices)
+        if options.input_cov_down and layer.experts:
+            yield Site("inputs", layer.experts.number, layer.experts.width)
 
-    def add_covariance(matrices: int, width: int) -> None:
-        # Its sidecar is float32 unless the run is short.
-        add(COVARIANCE, matrices * width * (width + 1) * 2, matrices * width * width * 4)
 
-    add_input(last is None, hidden, 1)
-    for layer in shape.layers[: None if last is None else last + 1]:
-        add_input(1, layer.queries, 1)
-        add("absmax", layer.cached * 4, 0)
-        for matrix in layer.matrices:
-            add_input(1, matrix.inputs, len(matrix.outputs))
-            add_covariance(options.input_cov_dense or not shape.has_experts, matrix.inputs)
-        if layer.experts is None:
-            continue
-        experts, _, width = layer.experts
-        add_input(experts, hidden, 2)
-        add_input(experts, width, 1)
-        add_covariance(experts, hidden)
-        add_covariance(experts * options.input_cov_down, width)
-        for name, size in [("reap-scores", 16), ("per-expert-max", 12), ("routing-stats", 16)]:
-            add(name, experts * size, experts * 12)
-        add("router-logits-stats", experts * 32, experts * 16)
-        add("wanda-scalar-row", experts * hidden * 8, experts * hidden * 4)
-        for name, rows in [
-            ("output-reservoir", experts * options.output_reservoir_cap),
-            ("block-outputs", options.block_outputs_subset_size * setup.context),
-        ]:
-            add(name, rows * hidden * setup.value_bytes, rows * hidden * 2)
-    exports.update({name: record[name] for name in HALVED})
-    names = setup.settings.capture
-    return Disk({name: record[name] for name in names}, {name: exports[name] for name in names})
+def _in_sidecar(field: Field, lengths: dict[Axis, int]) -> int:
+    """Activations are in bfloat16, and sums in float32, as whole matrices."""
+    narrowed = replace(field, dtype="float32") if field.dtype == "float64" else field
+    return narrowed.size(lengths | {"triangle": lengths["column"] ** 2}, 2)

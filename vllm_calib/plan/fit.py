@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 
-from vllm_calib.defaults import (
+from vllm_calib.config.defaults import (
     BUFFER_GROWTH,
     COVARIANCE_SHARES,
     CPU_CACHE_BYTES,
     GIB,
     KEPT_REQUESTS,
 )
+from vllm_calib.config.registry import COVARIANCE
 from vllm_calib.plan.memory import Worker
 from vllm_calib.plan.setup import Setup, workers_of
-from vllm_calib.statistics import COVARIANCE
-from vllm_calib.statistics.windows import pool_sizes, split_evenly
+from vllm_calib.statistics.layer_groups import pool_sizes, split_evenly
 
 CUDA_CONTEXT = 600 << 20
 """A worker has this before vLLM looks at the free memory."""
@@ -78,11 +78,11 @@ def _covariance(setup: Setup, worker: Worker, spare: int) -> tuple[int, int, str
         fault = f"--input-cov-gib is {asked / GIB:g}, and {size(max(spare, 0))} are spare"
     elif room < max(layers):
         fault = f"covariance needs {size(max(layers))} for one layer, and has {size(room)}"
-    windows = split_evenly(layers, max(room, *layers))
+    groups = split_evenly(layers, max(room, *layers))
     if setup.device.is_gpu and not setup.fixed_cache:
         room = min(room, spare - KEPT_REQUESTS * worker.sequence_cache())
-    _, pool = pool_sizes(layers, worker.covariance(BUFFER_GROWTH), windows, room)
-    return pool, len(windows), fault
+    _, pool = pool_sizes(layers, worker.covariance(BUFFER_GROWTH), groups, room)
+    return pool, len(groups), fault
 
 
 def size(count: float) -> str:

@@ -1,22 +1,23 @@
-"""The bytes that one worker holds. tests/plan_checks.py holds them against a live engine's."""
+"""The bytes that one worker holds. The tests hold them against a live engine's."""
 
 from collections import Counter
 from math import ceil
 
-from vllm_calib.defaults import GPU_BUFFER_TOKENS, GRAM_TILE, MAX_DOMAINS
+from vllm_calib.config.defaults import GPU_BUFFER_TOKENS, GRAM_TILE, MAX_DOMAINS
+from vllm_calib.config.registry import COVARIANCE
+from vllm_calib.models.layers import Layer
 from vllm_calib.plan.setup import Setup
-from vllm_calib.plan.shape import Experts, Layer
+from vllm_calib.plan.sites import sites_of
+from vllm_calib.statistics import DECLARED
+from vllm_calib.statistics.fields import Axis
 
 MIB = 1 << 20
-# Fitted to what vLLM's profiler finds. See docs/planning.md.
+# Fitted to what vLLM's profiler finds. See docs/reference/performance.md.
 LOGIT_BYTES = 14
 HIDDEN_COPIES = 3
 LIBRARIES = 250 * MIB
 GRAPHS, A_GRAPHS_LAYER = 360 * MIB, 210 << 10
 GRAPH_SIZES = 1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)
-# vLLM builds these on every pipeline stage, though one stage uses them.
-HEAD_ON_ALL = {"GptOss", "GraniteMoe", "Mixtral", "Olmoe", "Qwen2Moe", "Qwen3Moe", "Qwen3Next"}
-EMBEDDING_ON_ALL = {*HEAD_ON_ALL, "Qwen3_5Moe"}
 
 
 class Worker:
@@ -27,13 +28,15 @@ class Worker:
         self.layers = [setup.shape.layers[index] for index in setup.layers_of(stage)]
         self.is_first, self.is_last = stage == 0, stage == setup.stages - 1
         self.expert_ranks = setup.tensors * setup.engines
+        self.owners = 1 if setup.given.get("enable_eplb") else self.expert_ranks
+        """Ranks that divide the experts' totals. Load balancing may bring any expert to any."""
 
     def weights(self) -> int:
         setup, plain = self.setup, self.setup.value_bytes
         small = bits / 8 if (bits := setup.quantization.bits) else plain
         dense = plain if setup.quantization.method == "mxfp4" else small
-        name = setup.shape.architecture.partition("For")[0]
-        tables = (self.is_first or name in EMBEDDING_ON_ALL) + (self.is_last or name in HEAD_ON_ALL)
+        always = setup.shape.family.on_every_stage
+        tables = (self.is_first or "embedding" in always) + (self.is_last or "head" in always)
         tables = min(tables, 1) if setup.shape.is_tied else tables
         total = tables * setup.shape.vocabulary * self.hidden * plain / setup.tensors
         for layer in self.layers:
@@ -51,24 +54,16 @@ class Worker:
     def statistics(self) -> dict[str, int]:
         """All but covariance."""
         setup, found = self.setup, Counter[str]()
-        inputs = self.hidden * self.is_last / setup.tensors
-        for layer in self.layers:
-            inputs += (sum(m.inputs for m in layer.matrices) + layer.queries) / setup.tensors
-            found["absmax"] += 4 * ceil(layer.cached / setup.tensors)
-            if not (experts := layer.experts):
-                continue
-            owned, sample = self._owned(experts), self.hidden * setup.value_bytes + 8
-            inputs += owned * (self.hidden + experts.width)
-            # Each has a count beside its value. The router's keep sinks apart.
-            found["reap-scores"] += MAX_DOMAINS * owned * 16
-            found["per-expert-max"] += MAX_DOMAINS * owned * 12
-            found["routing-stats"] += MAX_DOMAINS * experts.number * 32
-            found["router-logits-stats"] += MAX_DOMAINS * experts.number * 32
-            found["wanda-scalar-row"] += owned * self.hidden * 8
-            found["output-reservoir"] += owned * self.options.output_reservoir_cap * sample
-            found["block-outputs"] += setup.step_tokens * self.hidden * setup.value_bytes
-        found.update({"imatrix": round(8 * inputs), "absmax": round(4 * inputs)})
-        return {name: found[name] for name in setup.settings.capture if name in found}
+        lengths: dict[Axis, int] = {"domain": MAX_DOMAINS, "token": setup.step_tokens, "prompt": 0}
+        lengths["slot"] = self.options.output_reservoir_cap
+        for site in sites_of(self.layers, self.hidden, self.is_last, setup.tensors, self.owners):
+            for name in setup.settings.capture:
+                if name == COVARIANCE or site.source not in DECLARED[name].sources:
+                    continue
+                for field in (f for f in DECLARED[name].fields.values() if not f.derive):
+                    copies = 2 if site.source == "router" and "sink" not in field.axes else 1
+                    found[name] += copies * field.size(lengths | site.lengths, setup.value_bytes)
+        return dict(found)
 
     def covariance(self, growth: int = 1) -> list[int]:
         """For each layer that has any, with buffers of so many times their least length."""
@@ -84,7 +79,7 @@ class Worker:
         for layer in self.layers:
             total = 0
             if experts := layer.experts:
-                owned, top_k = self._owned(experts), experts.top_k
+                owned, top_k = ceil(experts.number / self.owners), experts.top_k
                 total += size(owned, self.hidden, 1, top_k)
                 total += size(owned, experts.width, top_k, top_k) * self.options.input_cov_down
             if self.options.input_cov_dense or not setup.shape.has_experts:
@@ -122,19 +117,13 @@ class Worker:
         """The least KV cache with which vLLM starts: that of one longest request."""
         setup, total = self.setup, 0
         for layer in self.layers:
-            tokens = min(setup.context, (layer.window or setup.context) + setup.step_tokens)
+            tokens = min(setup.context, (layer.sliding_window or setup.context) + setup.step_tokens)
             total += self._cached(layer) * tokens * setup.cache_bytes
             total += layer.state // setup.tensors * setup.value_bytes
         return total
 
     def _cached(self, layer: Layer) -> int:
         return layer.cached // min(self.setup.tensors, layer.cache_heads)
-
-    def _owned(self, experts: Experts) -> int:
-        """With load balancing, any expert may come to any rank."""
-        if self.setup.given.get("enable_eplb"):
-            return experts.number
-        return ceil(experts.number / self.expert_ranks)
 
     def _redundant(self) -> int:
         config = self.setup.given.get("eplb_config") or {}

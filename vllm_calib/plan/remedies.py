@@ -6,13 +6,13 @@ from itertools import chain, product
 from math import ceil
 from typing import Any
 
-from vllm_calib.defaults import GIB
+from vllm_calib.config.defaults import GIB
+from vllm_calib.config.options import FLAGS
+from vllm_calib.config.registry import COVARIANCE, STATISTICS
 from vllm_calib.errors import CalibError
-from vllm_calib.options import FLAGS
 from vllm_calib.plan.fit import fit
 from vllm_calib.plan.memory import Worker
 from vllm_calib.plan.setup import Setup
-from vllm_calib.statistics import COVARIANCE, STATISTICS
 
 Change = dict[str, Any]
 MOST_UTILIZATION = 95

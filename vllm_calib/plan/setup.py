@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from vllm_calib import gpus
-from vllm_calib.defaults import CPU_BATCH_TOKENS, GIB
+from vllm_calib.config.defaults import CPU_BATCH_TOKENS, GIB
+from vllm_calib.config.settings import Settings
 from vllm_calib.errors import CalibError
-from vllm_calib.export.gguf_names import ARCHITECTURES
-from vllm_calib.plan.shape import DTYPE_BYTES, Quantization, Shape
-from vllm_calib.settings import Settings
+from vllm_calib.models.config import Quantization
+from vllm_calib.models.families import FAMILIES
+from vllm_calib.models.shape import DTYPE_BYTES, Shape
+from vllm_calib.system import gpus
 
 UTILIZATION = 0.92
 USUAL_CONTEXT = 4096
@@ -117,7 +118,7 @@ class Setup:
     @property
     def doubt(self) -> str | None:
         """Why the figures may be far off."""
-        if self.shape.architecture not in ARCHITECTURES:
+        if self.shape.architecture not in FAMILIES:
             return f"{self.shape.architecture} is sized as if it were like Llama or Qwen3MoE"
         if self.quantization.method and not self.quantization.is_fp8:
             return f"the size of {self.quantization.method} weights is a guess"

@@ -5,15 +5,15 @@ import sys
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from vllm_calib import gpus
+from vllm_calib.config.registry import STATISTICS
+from vllm_calib.config.settings import Settings
 from vllm_calib.errors import CalibError
+from vllm_calib.models.shape import Shape
 from vllm_calib.plan.disk import disk_of
 from vllm_calib.plan.fit import fit, size
 from vllm_calib.plan.remedies import remedies
 from vllm_calib.plan.setup import Device, Setup, workers_of
-from vllm_calib.plan.shape import Shape
-from vllm_calib.settings import Settings
-from vllm_calib.statistics import STATISTICS
+from vllm_calib.system import gpus
 
 LENIENCY = 0.5
 """A run is refused only if it would fail even with this share of the estimated figures."""

@@ -1,12 +1,12 @@
-"""Is this enough data? How far the two halves of a run agree. See docs/report.md."""
+"""Is this enough data? How far the two halves of a run agree. See docs/calibrate/reports.md."""
 
 from typing import Any
 
 import numpy as np
 
 from vllm_calib.errors import CalibError
+from vllm_calib.models.sites import layer_of
 from vllm_calib.report.experts import RATIO, Absent, by_layer, is_of_experts, pruned, require
-from vllm_calib.sites import layer_of
 from vllm_calib.store.halves import Half, both_halves, first_half
 from vllm_calib.store.run import Fields, Run
 

@@ -5,9 +5,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from vllm_calib.export import expert_choice
-from vllm_calib.sites import layer_of
-from vllm_calib.statistics import STATISTICS
+from vllm_calib.compress import expert_choice
+from vllm_calib.config.registry import STATISTICS
+from vllm_calib.models.sites import layer_of
 from vllm_calib.store.run import Fields, Run
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ class Absent(Exception):
 def require(run: Run, *names: str) -> str:
     """The first of these statistics that the run has."""
     for name in names:
-        if name in run.manifest["statistics"]:
+        if name in run.facts.statistics:
             return name
     raise Absent(f"it needs a run with --capture {names[0]}")
 
@@ -38,7 +38,7 @@ def is_of_experts(site: str) -> bool:
 
 def expert_counts(run: Run) -> dict[int, np.ndarray]:
     """Tokens of each expert, by decoder layer. Every small statistic has them."""
-    held = run.manifest["statistics"]
+    held = run.facts.statistics
     small = [name for name, entry in STATISTICS.items() if name in held and not entry.large]
     if not small:
         return {}
@@ -52,10 +52,10 @@ def expert_counts(run: Run) -> dict[int, np.ndarray]:
 def pruned(run: Run, reap: Mapping[str, Fields] | None = None) -> dict[int, expert_choice.Choice]:
     """What `prune` would choose, or would with these sums in place of the run's."""
     require(run, "reap-scores")
-    if (groups := run.manifest["model"].get("expert_groups")) is None:
+    if (groups := run.facts.model.expert_groups) is None:
         raise Absent("an earlier release made the run, and did not record the router's groups")
     weights = expert_choice.domain_weights(run, {})
-    outlying = expert_choice.outliers(run) if "per-expert-max" in run.manifest["statistics"] else {}
+    outlying = expert_choice.outliers(run) if "per-expert-max" in run.facts.statistics else {}
     choices = {}
     for site, fields in (reap or run.statistic("reap-scores")).items():
         score = expert_choice.saliency(fields, weights)

@@ -1,14 +1,14 @@
-"""All that a report says, as plain data. It is what --json prints. See docs/report.md."""
+"""All that a report says, as plain data. --json prints it. See docs/calibrate/reports.md."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from vllm_calib.export import expert_choice
+from vllm_calib.compress import expert_choice
+from vllm_calib.models.sites import layer_of
 from vllm_calib.report import agreement
 from vllm_calib.report.experts import NO_EXPERTS, Absent, by_layer, expert_counts, pruned, require
-from vllm_calib.sites import layer_of
 from vllm_calib.store.run import Run
 
 STARVED = 100
@@ -19,11 +19,11 @@ Found = dict[str, Any]
 
 def findings(run: Run) -> Found:
     counts, halves = expert_counts(run), agreement.Halves(run)
-    is_dense = not counts and run.manifest["model"].get("moe_layers", []) == []
+    is_dense = not counts and not run.facts.model.moe_layers
 
     def part(find: Callable[[], Found], of_experts: bool = True) -> Found:
         try:
-            if of_experts and is_dense and run.manifest["statistics"]:
+            if of_experts and is_dense and run.facts.statistics:
                 raise Absent(NO_EXPERTS)
             return find()
         except Absent as reason:
@@ -44,22 +44,19 @@ def findings(run: Run) -> Found:
 
 
 def _facts(run: Run) -> Found:
-    manifest, model = run.manifest, run.manifest["model"]
+    facts = run.facts
     return {
-        "model": model.get("name"),
-        "architecture": model["architecture"],
-        "layers": model["layers"],
-        "max_layer": manifest["settings"].get("max_layer"),
-        "data": manifest["data"]["name"],
-        "prompts": manifest["data"].get("prompts"),
+        "model": facts.model.name or None,
+        "architecture": facts.model.architecture,
+        "layers": facts.model.layers,
+        "max_layer": facts.settings.max_layer,
+        "data": facts.data.name,
+        "prompts": facts.data.prompts,
         "tokens": run.tokens,
-        "finished": "progress" not in manifest,
-        "statistics": list(manifest["statistics"]),
-        "domains": manifest.get("domains", []),
-        "sources": [
-            {key: source[key] for key in ("name", "tokens", "weight")}
-            for source in manifest.get("sources", ())
-        ],
+        "finished": facts.progress is None,
+        "statistics": list(facts.statistics),
+        "domains": [domain.stored() for domain in facts.domains],
+        "sources": [source.model_dump(exclude={"id"}) for source in facts.sources],
     }
 
 
@@ -71,7 +68,7 @@ def _require_counts(counts: dict[int, np.ndarray]) -> None:
 def _tokens(run: Run, counts: dict[int, np.ndarray]) -> Found:
     _require_counts(counts)
     # A merge's weights multiply the counts, but bring no new token.
-    read = sum(source["tokens"] for source in run.manifest.get("sources", ())) or run.tokens
+    read = sum(source.tokens for source in run.facts.sources) or run.tokens
     limit = round(STARVED * run.tokens / read)
     layers = [
         {
@@ -140,8 +137,8 @@ def _expert_outliers(run: Run) -> Found:
 def _domain_routing(run: Run) -> Found:
     """Each domain against all others, by the total variation of the experts' shares."""
     name = require(run, "routing-stats", "reap-scores", "per-expert-max")
-    domains = run.manifest["domains"]
-    seen = [index for index, domain in enumerate(domains) if domain["tokens"]]
+    domains = run.facts.domains
+    seen = [index for index, domain in enumerate(domains) if domain.tokens]
     if len(seen) < 2:
         raise Absent("the data has one domain; a row's domain key names its own")
     counts = {n: fields["counts"][seen] for n, fields in by_layer(run.statistic(name)).items()}
@@ -158,7 +155,7 @@ def _domain_routing(run: Run) -> Found:
     return {
         "layers": list(counts),
         "domains": [
-            domains[index] | {"distances": row.tolist(), "routed_to_pruned": loss}
+            domains[index].stored() | {"distances": row.tolist(), "routed_to_pruned": loss}
             for index, row, loss in zip(seen, np.transpose(distances), losses, strict=True)
         ],
     }

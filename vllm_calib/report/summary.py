@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from vllm_calib.defaults import OTHER_DOMAINS
-from vllm_calib.export.gguf_names import UNCOVERED, has_uncovered
+from vllm_calib.config.defaults import OTHER_DOMAINS
+from vllm_calib.models.gguf_names import require_gguf
 from vllm_calib.report.document import printable
 from vllm_calib.report.experts import expert_counts
 from vllm_calib.statistics import has_sidecar
@@ -18,11 +18,11 @@ LISTED_EXPERTS = 12
 
 
 def summary(run: Run, layout: Layout) -> str:
-    lines = _source_lines(run) if "sources" in run.manifest else _data_lines(run)
-    captured = run.manifest["statistics"]
+    lines = _source_lines(run) if run.facts.sources else _data_lines(run)
+    captured = run.facts.statistics
     lines.append(f"Captured: {', '.join(captured) or 'no statistic'}")
-    if (last := run.manifest["settings"].get("max_layer")) is not None:
-        layers = run.manifest["model"]["layers"]
+    if (last := run.facts.settings.max_layer) is not None:
+        layers = run.facts.model.layers
         lines.append(f"Layers:   0 to {last} of {layers}; the rest have no statistics")
     lines += _domain_lines(run) + _expert_lines(run)
     files = [layout.imatrix_gguf, layout.imatrix_dat] if "imatrix" in captured else []
@@ -31,11 +31,9 @@ def summary(run: Run, layout: Layout) -> str:
     lines += [f"{'' if index else 'Files:':10}{file}" for index, file in enumerate(files)]
     if "imatrix" in captured and last is None:
         imatrix = shlex.quote(str(layout.imatrix_gguf))
-        if has_uncovered(run.manifest["model"]["architecture"]):
-            lines.append(
-                f"No entry: {UNCOVERED}, which is small; the line below keeps it at 8 bits"
-            )
-            imatrix += f" --tensor-type {UNCOVERED}=q8_0"
+        for tensor in require_gguf(run.facts.model.architecture).uncovered.values():
+            lines.append(f"No entry: {tensor}, which is small; the line below keeps it at 8 bits")
+            imatrix += f" --tensor-type {tensor}=q8_0"
         lines += [
             "Next, with the model converted by llama.cpp's convert_hf_to_gguf.py:",
             f"  llama-quantize --imatrix {imatrix} model.gguf model-Q4_K_M.gguf Q4_K_M",
@@ -44,30 +42,30 @@ def summary(run: Run, layout: Layout) -> str:
 
 
 def _data_lines(run: Run) -> list[str]:
-    data = run.manifest["data"]
-    lines = [f"Tokens:   {run.tokens:,} from {data['prompts']:,} prompts, each counted once"]
-    if data["truncated_rows"]:
-        limit = run.manifest["settings"]["max_model_len"] - 1
-        lines.append(f"Cut:      {data['truncated_rows']:,} rows, to their first {limit:,} tokens")
-    if data["skipped_rows"]:
-        lines.append(f"Skipped:  {data['skipped_rows']:,} empty rows")
+    data = run.facts.data
+    lines = [f"Tokens:   {run.tokens:,} from {data.prompts:,} prompts, each counted once"]
+    if data.truncated_rows:
+        limit = (run.facts.settings.max_model_len or 0) - 1
+        lines.append(f"Cut:      {data.truncated_rows:,} rows, to their first {limit:,} tokens")
+    if data.skipped_rows:
+        lines.append(f"Skipped:  {data.skipped_rows:,} empty rows")
     return lines
 
 
 def _source_lines(run: Run) -> list[str]:
-    sources = run.manifest["sources"]
+    sources = run.facts.sources
     return [f"Tokens:   {run.tokens:,} from {len(sources)} runs"] + [
-        f"          {source['weight']} x {source['tokens']:,} of {printable(source['name'])}"
+        f"          {source.weight} x {source.tokens:,} of {printable(source.name)}"
         for source in sources
     ]
 
 
 def _was_generated(run: Run, path: Path) -> bool:
-    return bool(run.manifest["settings"].get("max_new_tokens")) and path.exists()
+    return bool(run.facts.settings.max_new_tokens) and path.exists()
 
 
 def _domain_lines(run: Run) -> list[str]:
-    tokens = {domain["name"]: domain["tokens"] for domain in run.manifest.get("domains", ())}
+    tokens = {domain.name: domain.tokens for domain in run.facts.domains}
     if OTHER_DOMAINS in tokens:
         pooled = f"{tokens[OTHER_DOMAINS]:,} tokens of others as {OTHER_DOMAINS}"
         return [f"Domains:  {len(tokens) - 1} kept apart, and {pooled}"]
@@ -88,7 +86,7 @@ def _expert_lines(run: Run) -> list[str]:
     ]
     if unreached:
         fallback = "llama.cpp will weight their channels equally"
-        if "imatrix" not in run.manifest["statistics"]:
+        if "imatrix" not in run.facts.statistics:
             fallback = "their statistics read 0"
         lines.append(f"          These got no token, so {fallback}:")
     for layer, experts in unreached[:LISTED_LAYERS]:

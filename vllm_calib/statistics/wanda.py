@@ -1,15 +1,12 @@
-"""Wanda's scalar row for experts: the sum of (routing weight times input)² in each channel.
+"""Wanda's scalar row for experts: the sum of (routing weight times input)² in each channel."""
 
-Runs merge by addition.
-"""
+from vllm_calib.statistics.fields import Field, Merge, Statistic, counts
 
-from vllm_calib.capture.model_taps import ModelTaps
-from vllm_calib.options import Options
-from vllm_calib.statistics.base import Statistic
-
-
-class Wanda(Statistic):
-    def __init__(self, taps: ModelTaps, options: Options) -> None:
-        super().__init__(taps, options)
-        for layer in taps.moe:
-            self.keep(layer.gate_up, sums="weighted_squares")
+STATISTIC = Statistic(
+    ("expert inputs",),
+    {
+        "sums": Field(("expert", "column"), "float64", Merge.SUM, "weighted_squares"),
+        "counts": counts("expert"),
+    },
+    sidecar=True,
+)

@@ -4,37 +4,42 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from vllm_calib.config.defaults import EMPTY_KEY
+from vllm_calib.statistics.fields import Merge, Statistic
 from vllm_calib.store.run import Fields
 from vllm_calib.store.shares import Place, Span, index_of
 
-EMPTY_KEY = 2**63 - 1
-"""The key of a slot of the reservoir that holds nothing."""
+LABELS = "labels"
+"""A worker's rows have this in place of their counts: the request and the position of each."""
 
 
 class Total:
-    """Maxima take the larger, the reservoir the smallest keys, and block outputs all rows.
+    """Each field merges by the rule that its statistic declares."""
 
-    Every other field is a sum.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, statistic: Statistic) -> None:
+        self.statistic = statistic
         self.fields: Fields = {}
         self.blocks: list[Fields] = []
 
     def add(self, part: Fields, places: Mapping[str, Place] | None = None) -> None:
-        if "hidden_states" in part:
-            self.blocks.append(labelled(part))
+        if counts := self.statistic.merged_by(Merge.ROW_COUNTS):
+            self.blocks.append(
+                part if LABELS in part else part | {LABELS: row_labels(part[counts[0]])}
+            )
             return
         indices = {
             name: self._room(name, part[name], (places or {}).get(name, {})) for name in part
         }
         for name, index in indices.items():
-            if name == "maxima":
-                self.fields[name][index] = np.maximum(self.fields[name][index], part[name])
-            elif name == "keys":
-                self._keep_smallest(part, index[0])
-            elif name != "samples":
-                self.fields[name][index] += part[name]
+            match self.statistic.fields[name].merge:
+                case Merge.SUM:
+                    self.fields[name][index] += part[name]
+                case Merge.MAXIMUM:
+                    self.fields[name][index] = np.maximum(self.fields[name][index], part[name])
+                case Merge.SMALLEST_KEYS:
+                    self._keep_smallest(name, part, index[0])
+                case rule:
+                    assert rule is Merge.WITH_ITS_KEY
 
     def add_first(self, part: Fields) -> None:
         """Last, a whole site that may have only the first domains."""
@@ -44,11 +49,13 @@ class Total:
     def result(self) -> Fields:
         if not self.blocks:
             return self.fields
-        numbers, positions = np.concatenate([block["labels"] for block in self.blocks], axis=1)
-        rows = [block["hidden_states"] for block in self.blocks]
-        rows = [part.astype(rows[0].dtype, copy=False) for part in rows]  # runs may differ in type
-        ordered = np.concatenate(rows)[np.lexsort([positions, numbers])]
-        return {"hidden_states": ordered, "lengths": np.bincount(numbers)}
+        numbers, positions = np.concatenate([block[LABELS] for block in self.blocks], axis=1)
+        found = dict.fromkeys(self.statistic.merged_by(Merge.ROW_COUNTS), np.bincount(numbers))
+        for name in self.statistic.merged_by(Merge.ROWS):
+            dtype = self.blocks[0][name].dtype  # runs may differ in it
+            rows = [block[name].astype(dtype, copy=False) for block in self.blocks]
+            found[name] = np.concatenate(rows)[np.lexsort([positions, numbers])]
+        return found
 
     def _room(self, name: str, array: np.ndarray, place: Place) -> tuple[slice, ...]:
         if name not in self.fields:
@@ -56,18 +63,18 @@ class Total:
             for axis, span in place.items():
                 shape[axis] = span.size
             self.fields[name] = np.zeros(shape, array.dtype)
-            if name == "keys":
+            if self.statistic.fields[name].merge is Merge.SMALLEST_KEYS:
                 self.fields[name].fill(EMPTY_KEY)
         return index_of(place, array.ndim)
 
-    def _keep_smallest(self, part: Fields, experts: slice) -> None:
-        keys, samples = (self.fields[name][experts] for name in ("keys", "samples"))
-        for expert, held in enumerate(keys):
-            offered = np.concatenate([held, part["keys"][expert]])
-            kept = offered.argsort(kind="stable")[: len(held)]
-            both = [samples[expert], part["samples"][expert].astype(samples.dtype, copy=False)]
-            samples[expert] = np.concatenate(both)[kept]
-            held[:] = offered[kept]
+    def _keep_smallest(self, keys: str, part: Fields, experts: slice) -> None:
+        names = keys, *self.statistic.merged_by(Merge.WITH_ITS_KEY)
+        held = {name: self.fields[name][experts] for name in names}
+        for expert, own in enumerate(held[keys]):
+            kept = np.concatenate([own, part[keys][expert]]).argsort(kind="stable")[: len(own)]
+            for name, slots in held.items():
+                both = [slots[expert], part[name][expert].astype(slots.dtype, copy=False)]
+                slots[expert] = np.concatenate(both)[kept]
 
 
 def flattened(sites: Mapping[str, Fields]) -> Fields:
@@ -75,11 +82,7 @@ def flattened(sites: Mapping[str, Fields]) -> Fields:
     return {f"{site}.{name}": array for site in sites for name, array in sites[site].items()}
 
 
-def labelled(block: Fields) -> Fields:
-    """Block outputs with `labels`, the request and the position of each row, for `lengths`."""
-    if "labels" in block:
-        return block
-    lengths = block["lengths"]
+def row_labels(lengths: np.ndarray) -> np.ndarray:
+    """For the rows of prompts of these lengths."""
     numbers = np.repeat(np.arange(len(lengths)), lengths)
-    positions = np.arange(len(numbers)) - (lengths.cumsum() - lengths)[numbers]
-    return {"hidden_states": block["hidden_states"], "labels": np.stack([numbers, positions])}
+    return np.stack([numbers, np.arange(len(numbers)) - (lengths.cumsum() - lengths)[numbers]])

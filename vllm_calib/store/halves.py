@@ -1,14 +1,11 @@
 """A record keeps some totals of its first half. The second half is the whole less those."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from vllm_calib.errors import CalibError
-from vllm_calib.store.run import MANIFEST, Fields, Run, load_sites, require_shape
-
-HALVED = ("imatrix", "reap-scores")
-"""Both hold only sums, which can be subtracted."""
-SHAPE = {"interleaved": bool, "tokens": int, "statistics": {}}
+from vllm_calib.statistics import HALVED
+from vllm_calib.store.manifest import Manifest
+from vllm_calib.store.run import Fields, Run, load_sites
 
 
 @dataclass(frozen=True)
@@ -21,13 +18,12 @@ class Half:
 
 def first_half(run: Run) -> Half:
     """The error says why there is none."""
-    if "progress" in run.manifest:
+    if run.facts.progress:
         raise CalibError("the run is unfinished")
-    if "half" not in run.manifest:
-        raise CalibError(_why_none(run.manifest))
-    require_shape(half := run.manifest["half"], SHAPE, run.path / MANIFEST, "half")
-    loaded = {name: load_sites(run.path, entry) for name, entry in half["statistics"].items()}
-    return Half(half["interleaved"], half["tokens"], loaded)
+    if (half := run.facts.half) is None:
+        raise CalibError(_why_none(run.facts))
+    loaded = {name: load_sites(run.path, entry) for name, entry in half.statistics.items()}
+    return Half(half.interleaved, half.tokens, loaded)
 
 
 def both_halves(whole: Fields, first: Fields) -> tuple[Fields, Fields]:
@@ -38,16 +34,16 @@ def both_halves(whole: Fields, first: Fields) -> tuple[Fields, Fields]:
     return first, second
 
 
-def _why_none(manifest: dict[str, Any]) -> str:
-    if not any(name in manifest["statistics"] for name in HALVED):
+def _why_none(facts: Manifest) -> str:
+    if not any(name in facts.statistics for name in HALVED):
         return f"it needs a run with --capture {' or '.join(HALVED)}"
-    if "sources" in manifest:
+    if facts.sources:
         return "not every one of the merged runs has halves"
-    if "prompts" not in manifest["data"]:
+    if facts.data.prompts is None:
         return "your own engine keeps no halves, and vllm-calib run does"
-    if manifest["data"]["prompts"] < 2:
+    if facts.data.prompts < 2:
         return "the run has one prompt"
-    if manifest["settings"].get("max_new_tokens"):
+    if facts.settings.max_new_tokens:
         return (
             "a run that generates needs about four times --max-num-seqs prompts to have halves, "
             "and earlier releases kept none"

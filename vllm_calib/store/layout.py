@@ -8,10 +8,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from vllm_calib.config.settings import Settings
 from vllm_calib.errors import CalibError, one_line
-from vllm_calib.settings import Settings
 from vllm_calib.statistics import has_sidecar
-from vllm_calib.store.atomic import refuse_existing
+from vllm_calib.system.atomic import refuse_existing
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm_calib.errors import CalibError
-from vllm_calib.store.atomic import sync, writing
 from vllm_calib.store.progress import Mark
+from vllm_calib.system.atomic import sync, writing
 
 
 def committed_lines(path: Path, mark: Mark) -> Iterator[tuple[bytes, Any]]:

@@ -1,4 +1,4 @@
-"""Add up runs of one model over different data. See docs/merging.md."""
+"""Add up runs of one model over different data. See docs/calibrate/running.md."""
 
 import hashlib
 import json
@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from vllm_calib.defaults import UNKNOWN_DOMAIN
+from vllm_calib.config.defaults import EMPTY_KEY, UNKNOWN_DOMAIN
+from vllm_calib.config.registry import STATISTICS
 from vllm_calib.errors import CalibError
-from vllm_calib.statistics import STATISTICS
-from vllm_calib.store.combine import EMPTY_KEY, Total, flattened, labelled
-from vllm_calib.store.halves import HALVED, first_half
-from vllm_calib.store.run import Fields, Run, files_of
+from vllm_calib.statistics import DECLARED, HALVED
+from vllm_calib.statistics.fields import Merge, Statistic
+from vllm_calib.store.combine import LABELS, Total, flattened, row_labels
+from vllm_calib.store.halves import first_half
+from vllm_calib.store.manifest import DataFacts, Domain, Facts, MergedSource, RunSettings
+from vllm_calib.store.run import Fields, Run
 from vllm_calib.store.writer import Draft
 
 KEYS = 2**62
@@ -25,7 +28,6 @@ LARGEST_WEIGHT = 10_000
 """Counts are multiplied, and llama.cpp keeps a count of chunks in 32 bits."""
 DATA_COUNTS = ("prompts", "prompt_tokens", "truncated_rows", "skipped_rows")
 SAMPLING = ("--temperature", "--top-p", "--seed")
-DATA_HASH = "the data, or how it is tokenized"
 
 
 def whole_weights(given: Sequence[Any] | None, runs: int) -> list[int]:
@@ -50,13 +52,13 @@ def whole_weights(given: Sequence[Any] | None, runs: int) -> list[int]:
     return [weight // common for weight in whole]
 
 
-class Merge:
+class MergedRun:
     def __init__(self, runs: Sequence[Run], weights: Sequence[int]) -> None:
         """Refuses what cannot be added up."""
         if len(runs) < 2:
             raise CalibError("merging takes two runs or more")
         self.runs, self.weights = runs, weights
-        held = [set(run.manifest["statistics"]) for run in runs]
+        held = [set(run.facts.statistics) for run in runs]
         self.statistics = [name for name in STATISTICS if all(name in names for names in held)]
         self.left_out = sorted(set.union(*held).difference(self.statistics))
         self.domains = Counter[str]()
@@ -65,16 +67,16 @@ class Merge:
 
         seen: dict[str, Run] = {}
         for run in runs:
-            if "progress" in run.manifest and run.manifest["settings"]["passes"] > 1:
+            if run.facts.lacks_covariance:
                 raise CalibError(f"the covariance in {run.path} is unfinished: resume it first")
             self._require_alike(runs[0], run)
             for source in _sources(run, 1):
-                if source["id"] in seen:
+                if source.id in seen:
                     raise CalibError(
-                        f"{seen[source['id']].path} and {run.path} hold the same run, "
-                        f"over {source['name']}: its tokens would count twice"
+                        f"{seen[source.id].path} and {run.path} hold the same run, "
+                        f"over {source.name}: its tokens would count twice"
                     )
-                seen[source["id"]] = run
+                seen[source.id] = run
         if not self.statistics:
             raise CalibError("the runs have no statistic in common")
 
@@ -116,19 +118,16 @@ class Merge:
 
     def _require_alike(self, first: Run, other: Run) -> None:
         def decisive(run: Run) -> dict[str, Any]:
-            model, settings = run.manifest["model"], run.manifest["settings"]
+            model, settings = run.facts.model, run.facts.settings
             options = (o for name in self.statistics for o in STATISTICS[name].options)
             flags = ["hf_overrides", "quantization", "max_layer", *options]
             found = {
-                "architecture": model["architecture"],
-                "config.json": model.get("config_sha256"),
-                "weights": (
-                    model.get("weights_sample_sha256"),
-                    settings.get("load_format") == "dummy",
-                ),
+                "architecture": model.architecture,
+                "config.json": model.config_sha256,
+                "weights": (model.weights_sample_sha256, settings.load_format == "dummy"),
             }
             flags = [flag for flag in flags if flag != "output_reservoir_seed"]
-            values = {flag: settings.get(flag) for flag in flags}
+            values = {flag: getattr(settings, flag, None) for flag in flags}
             values["hf_overrides"] = values["hf_overrides"] or None
             return found | {f"--{flag.replace('_', '-')}": value for flag, value in values.items()}
 
@@ -139,67 +138,68 @@ class Merge:
                 raise CalibError(f"{both} differ in {name}: {ours[name]} and {theirs[name]}")
             raise CalibError(f"{both} are of different models: they differ in their {name}")
 
-    def _facts(self) -> dict[str, Any]:
-        manifests = [run.manifest for run in self.runs]
+    def _facts(self) -> Facts:
+        each = [run.facts for run in self.runs]
 
         def agreed(values: list[Any]) -> Any:
             return values[0] if values.count(values[0]) == len(values) else None
 
         sources = [s for pair in zip(self.runs, self.weights, strict=True) for s in _sources(*pair)]
-        data: dict[str, Any] = {"name": " + ".join(source["name"] for source in sources)}
-        for key in (key for key in DATA_COUNTS if all(key in m["data"] for m in manifests)):
-            data[key] = sum(manifest["data"][key] for manifest in manifests)
-        settings = [manifest["settings"] for manifest in manifests]
-        return {
-            "model": manifests[0]["model"],
-            "settings": {key: agreed([s.get(key) for s in settings]) for key in settings[0]},
-            "data": data,
-            "sources": sources,
-            "tokens": self.domains.total(),
-            "domains": [{"name": name, "tokens": n} for name, n in self.domains.items()],
-            "bos_token_id": agreed([manifest.get("bos_token_id") for manifest in manifests]),
-        }
+        data = DataFacts(name=" + ".join(source.name for source in sources))
+        for key in DATA_COUNTS:
+            if None not in (counts := [getattr(facts.data, key) for facts in each]):
+                setattr(data, key, sum(counts))
+        settings = [facts.settings.stored() for facts in each]
+        return Facts(
+            model=each[0].model,
+            settings=RunSettings(**{k: agreed([s.get(k) for s in settings]) for k in settings[0]}),
+            data=data,
+            sources=sources,
+            tokens=self.domains.total(),
+            domains=[Domain(name=name, tokens=n) for name, n in self.domains.items()],
+            bos_token_id=agreed([facts.bos_token_id for facts in each]),
+        )
 
     def _total(self, name: str, parts: Iterator[Fields]) -> Fields:
-        if name == "block-outputs":
-            return _first_prompts(parts, self.runs[0].manifest["settings"])
-        total = Total()
+        statistic = DECLARED[name]
+        if statistic.merged_by(Merge.ROWS):
+            (limit,) = STATISTICS[name].options
+            return _first_prompts(statistic, parts, self.runs[0].facts.settings.further[limit])
+        total = Total(statistic)
         for run, weight, part in zip(self.runs, self.weights, parts, strict=True):
-            part = {field: _weighted(field, array, weight) for field, array in part.items()}
-            if STATISTICS[name].by_domain:
-                rows = [list(self.domains).index(domain) for domain in _domains(run)]
-                part = {
-                    field: _spread(array, rows, len(self.domains)) for field, array in part.items()
-                }
-            total.add(part)
+            rows = [list(self.domains).index(domain) for domain in _domains(run)]
+            weighted = {}
+            for key, field in statistic.fields.items():
+                array = _weighted(field.merge, part[key], weight)
+                by_domain = field.axes[0] == "domain"
+                weighted[key] = _spread(array, rows, len(self.domains)) if by_domain else array
+            total.add(weighted)
         return total.result()
 
 
 def _domains(run: Run) -> dict[str, int]:
-    listed = run.manifest.get("domains", [{"name": UNKNOWN_DOMAIN, "tokens": run.tokens}])
-    return {domain["name"]: domain["tokens"] for domain in listed}
+    return {d.name: d.tokens for d in run.facts.domains} or {UNKNOWN_DOMAIN: run.tokens}
 
 
-def _sources(run: Run, weight: int) -> list[dict[str, Any]]:
+def _sources(run: Run, weight: int) -> list[MergedSource]:
     """The runs that were captured, each with an id that its copies and checkpoints share."""
-    manifest, data = run.manifest, run.manifest["data"]
-    if "sources" in manifest:
-        return [source | {"weight": source["weight"] * weight} for source in manifest["sources"]]
-    if identity := manifest.get("identity"):
-        # Sampled answers to the same prompts are other data.
-        known = [identity[DATA_HASH], *(identity[f] for f in SAMPLING if identity[SAMPLING[0]])]
-    else:
-        known = [data.get("engine") or data.get("sha256") or list(files_of(manifest))]
+    facts, data = run.facts, run.facts.data
+    if facts.sources:
+        return [s.model_copy(update={"weight": s.weight * weight}) for s in facts.sources]
+    known: list[Any] = [data.engine or data.sha256 or [file.stored() for file in facts.files()]]
+    if identity := facts.identity:
+        flags = identity.further  # sampled answers to the same prompts are other data
+        known = [identity.prompts_sha256, *(flags[f] for f in SAMPLING if flags[SAMPLING[0]])]
     digest = hashlib.sha256(json.dumps(known).encode()).hexdigest()
-    return [{"id": digest, "name": data["name"], "tokens": run.tokens, "weight": weight}]
+    return [MergedSource(id=digest, name=data.name, tokens=run.tokens, weight=weight)]
 
 
-def _weighted(field: str, array: np.ndarray, weight: int) -> np.ndarray:
+def _weighted(rule: Merge, array: np.ndarray, weight: int) -> np.ndarray:
     """As if the data had been read so many times."""
-    if weight == 1 or field in ("maxima", "samples"):
-        return array
-    if field != "keys":
+    if weight > 1 and rule is Merge.SUM:
         return array * weight
+    if weight == 1 or rule is not Merge.SMALLEST_KEYS:
+        return array
     # The smallest of that many uniform keys, from the one that was drawn.
     drawn = np.minimum(array / KEYS, 1 - 2**-53)
     smallest = (-np.expm1(np.log1p(-drawn) / weight) * KEYS).astype(np.int64)
@@ -212,15 +212,15 @@ def _spread(array: np.ndarray, rows: list[int], size: int) -> np.ndarray:
     return whole
 
 
-def _first_prompts(parts: Iterator[Fields], settings: dict[str, Any]) -> Fields:
+def _first_prompts(statistic: Statistic, parts: Iterator[Fields], limit: int) -> Fields:
     """As in one run over the runs' data in turn."""
-    total, first = Total(), 0
+    total, first = Total(statistic), 0
+    (counts,) = statistic.merged_by(Merge.ROW_COUNTS)
     for part in parts:
-        lengths = part["lengths"][: settings["block_outputs_subset_size"] - first]
-        block = labelled(
-            {"hidden_states": part["hidden_states"][: lengths.sum()], "lengths": lengths}
-        )
-        block["labels"][0] += first
-        total.add(block)
+        lengths = part[counts][: limit - first]
+        labels = row_labels(lengths)
+        labels[0] += first
+        rows = {name: part[name][: lengths.sum()] for name in statistic.merged_by(Merge.ROWS)}
+        total.add(rows | {LABELS: labels})
         first += len(lengths)
     return total.result()

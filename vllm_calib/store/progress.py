@@ -1,4 +1,4 @@
-"""How far an unfinished run has come. It commits with the statistics. See docs/formats.md."""
+"""How far an unfinished run has come. It commits with the statistics."""
 
 import hashlib
 
@@ -40,7 +40,7 @@ class Progress(Struct, kw_only=True):
     traces: Mark = field(default_factory=Mark)
     answers: Mark = field(default_factory=Mark)
 
-    window: list[str] = field(default_factory=list)
+    layer_group: list[str] = field(default_factory=list, name="window")
     """The covariance's sites in this pass."""
     done_sites: list[str] = field(default_factory=list)
 

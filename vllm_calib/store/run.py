@@ -1,10 +1,11 @@
-"""The record of a run: raw sums and counts under a versioned manifest. See docs/formats.md."""
+"""The record of a run: raw sums and counts under a versioned manifest."""
 
 import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +14,14 @@ import numpy as np
 import safetensors
 
 from vllm_calib.errors import CalibError, one_line
-from vllm_calib.sites import by_site
+from vllm_calib.models.sites import by_site
 from vllm_calib.store.layout import Layout
+from vllm_calib.store.manifest import File, Manifest, Parts
 
-FORMAT = "vllm-calib-run"
-FINISHED_VERSION, CHECKPOINT_VERSION = 1, 2
-"""A release that reads only version 1 would resume a checkpoint of version 2 in the wrong order."""
 MANIFEST = "manifest.json"
 PREVIOUS = "manifest.previous.json"
 """In a checkpoint: the commit before the last."""
 PIECE_BYTES = 1 << 26
-# The parts of a manifest that readers rely on.
-REQUIRED = {
-    "model": {"architecture": str, "layers": int},
-    "data": {"name": str},
-    "settings": {},
-    "tokens": int,
-    "statistics": {},
-}
 DTYPES: dict[str, Any] = {
     "I64": np.int64,
     "F64": np.float64,
@@ -47,33 +38,38 @@ class Run:
     path: Path
     """The .stats folder."""
     manifest: dict[str, Any]
+    """As it is stored. Our own code reads `facts`."""
+
+    @cached_property
+    def facts(self) -> Manifest:
+        return Manifest.parse(self.manifest, self.path / MANIFEST)
 
     @property
     def tokens(self) -> int:
         """How many tokens the statistics cover."""
-        return self.manifest["tokens"]
+        return self.facts.tokens
 
     def statistic(self, name: str) -> Mapping[str, Fields]:
         """A statistic's arrays by site and field, checked against the manifest.
 
         A small statistic comes as a dict. A large one reads a site each time that it is asked for.
         """
-        entry = self.manifest["statistics"].get(name)
+        entry = self.facts.statistics.get(name)
         if entry is None:
             raise CalibError(f"{self.path} has no {name}: it needs a run with --capture {name}")
-        if isinstance(entry, dict) and "parts" in entry:
-            require_shape(entry, {"parts": {}}, self.path / MANIFEST, name)
-            return _Parts(self.path, entry["parts"])
+        if isinstance(entry, Parts):
+            return _Parts(self.path, entry.parts)
         return load_sites(self.path, entry)
 
 
 class _Parts(Mapping[str, Fields]):
-    def __init__(self, folder: Path, entries: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, entries: dict[str, File]) -> None:
         self.folder, self.entries = folder, entries
 
     def __getitem__(self, site: str) -> Fields:
         found = load_sites(self.folder, self.entries[site])
-        require_shape(found, {site: {}}, self.folder / MANIFEST)
+        if site not in found:
+            raise CalibError(f"{self.folder / MANIFEST} is damaged: {site} is not in its file")
         return found[site]
 
     def __contains__(self, site: object) -> bool:
@@ -102,30 +98,13 @@ def open_manifest(file: Path) -> Run:
         manifest = json.loads(_read(file))
     except ValueError as error:
         raise CalibError(f"{file} is damaged: {one_line(error)}") from error
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise CalibError(f"{file} is not the manifest of a vllm-calib run")
-    if (version := manifest.get("format_version")) not in (FINISHED_VERSION, CHECKPOINT_VERSION):
-        raise CalibError(
-            f"{file} has format version {version}, and this release reads "
-            f"up to version {CHECKPOINT_VERSION}: upgrade vllm-calib"
-        )
-    require_shape(manifest, REQUIRED, file)
+    Manifest.parse(manifest, file)
     return Run(file.parent, manifest)
 
 
-def files_of(manifest: dict[str, Any]) -> Iterator[Any]:
-    """The manifest's entry for each of its files but the half's, which a run can do without."""
-    for entry in manifest["statistics"].values():
-        has_parts = isinstance(entry, dict) and isinstance(entry.get("parts"), dict)
-        yield from entry["parts"].values() if has_parts else [entry]
-    if "progress" in manifest:
-        yield manifest["progress"]
-
-
-def read_pieces(folder: Path, entry: Any) -> Iterator[bytes]:
+def read_pieces(folder: Path, entry: File) -> Iterator[bytes]:
     """The file of a manifest's entry. Its checksum is tested after the last piece."""
-    require_shape(entry, {"file": str, "sha256": str}, folder / MANIFEST, "a statistic")
-    path, digest = folder / entry["file"], hashlib.sha256()
+    path, digest = folder / entry.file, hashlib.sha256()
     try:
         with path.open("rb") as file:
             while piece := file.read(min(PIECE_BYTES, path.stat().st_size)):
@@ -133,11 +112,11 @@ def read_pieces(folder: Path, entry: Any) -> Iterator[bytes]:
                 yield piece
     except OSError as error:
         raise CalibError(f"cannot read {path}: {one_line(error)}") from error
-    if digest.hexdigest() != entry["sha256"]:
+    if digest.hexdigest() != entry.sha256:
         raise CalibError(f"{path} is damaged: its checksum differs from the manifest's")
 
 
-def load_sites(folder: Path, entry: Any) -> dict[str, Fields]:
+def load_sites(folder: Path, entry: File) -> dict[str, Fields]:
     return parse_sites(b"".join(read_pieces(folder, entry)))
 
 
@@ -148,14 +127,6 @@ def parse_sites(content: bytes) -> dict[str, Fields]:
         array = np.frombuffer(tensor["data"], DTYPES[tensor["dtype"]])
         arrays[key] = array.reshape(tensor["shape"])
     return by_site(arrays)
-
-
-def require_shape(value: Any, shape: Any, file: Path, key: str = "") -> None:
-    nested = isinstance(shape, dict)
-    if not isinstance(value, dict if nested else shape):
-        raise CalibError(f"{file} is damaged: {key!r} is missing or of the wrong type")
-    for inner in shape if nested else ():
-        require_shape(value.get(inner), shape[inner], file, inner)
 
 
 def _read(file: Path) -> bytes:

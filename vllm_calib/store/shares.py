@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from vllm_calib.statistics.fields import Axis
+
 
 class Span(NamedTuple):
     """Evenly spaced indices into an axis of this size."""
@@ -48,10 +50,9 @@ class Share(NamedTuple):
     restores: bool = True
     """Of the workers with this share, the one that takes a checkpoint's totals."""
 
-    def place(self, field: str, expert_axis: int) -> Place:
-        if field == "counts" or self.columns is None:
-            return {expert_axis: self.experts}
-        return {expert_axis: self.experts, -1: self.columns}
+    def place(self, axes: tuple[Axis, ...]) -> Place:
+        spans = {"expert": self.experts, "column": self.columns}
+        return {index: span for index, axis in enumerate(axes) if (span := spans.get(axis))}
 
     @property
     def first_column(self) -> int:

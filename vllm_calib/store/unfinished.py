@@ -9,12 +9,12 @@ from pathlib import Path
 import msgspec
 
 from vllm_calib.errors import CalibError
-from vllm_calib.store.atomic import refuse_existing, sync_one, writing
 from vllm_calib.store.layout import Layout
 from vllm_calib.store.lines import committed_lines
 from vllm_calib.store.progress import Progress
-from vllm_calib.store.run import MANIFEST, PREVIOUS, Run, files_of, open_manifest, read_pieces
+from vllm_calib.store.run import MANIFEST, PREVIOUS, Run, open_manifest, read_pieces
 from vllm_calib.store.writer import remove_unlisted
+from vllm_calib.system.atomic import refuse_existing, sync_one, writing
 
 
 def last_good_checkpoint(layout: Layout) -> tuple[Run, Progress | None]:
@@ -36,16 +36,16 @@ def last_good_checkpoint(layout: Layout) -> tuple[Run, Progress | None]:
 
 
 def _checked(run: Run, layout: Layout) -> Progress | None:
-    for entry in files_of(run.manifest):
+    for entry in run.facts.files():
         for _ in read_pieces(run.path, entry):
             pass
-    if "progress" not in run.manifest:
+    if run.facts.progress is None:
         return None
-    content = b"".join(read_pieces(run.path, run.manifest["progress"]))
+    content = b"".join(read_pieces(run.path, run.facts.progress))
     progress = msgspec.msgpack.decode(content, type=Progress)
     for _ in committed_lines(layout.answers, progress.answers):
         pass
-    kept_logits(layout, progress, run.manifest["settings"]["logits_top_k"])
+    kept_logits(layout, progress, run.facts.settings.logits_top_k or 0)
     return progress
 
 

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from vllm_calib.errors import CalibError
-from vllm_calib.store.atomic import atomic, sync, sync_one, writing
-from vllm_calib.store.run import (
+from vllm_calib.store.manifest import (
     CHECKPOINT_VERSION,
     FINISHED_VERSION,
     FORMAT,
-    MANIFEST,
-    PREVIOUS,
-    Run,
-    files_of,
-    open_manifest,
+    Facts,
+    File,
+    HalfFiles,
+    Parts,
 )
+from vllm_calib.store.run import MANIFEST, PREVIOUS, Run, open_manifest
+from vllm_calib.system.atomic import atomic, sync, sync_one, writing
 from vllm_calib.version import VERSION
 
 KEPT_BYTES = 4 << 30
@@ -28,29 +28,29 @@ KEPT_BYTES = 4 << 30
 class Draft:
     run: Run
     """Set once the draft is committed."""
+    facts: Facts
 
     def __init__(self, folder: Path, commit: int, is_last: bool) -> None:
         self.folder, self.commit = folder, commit
         self.infix = "" if is_last else f".{commit}"
-        self.facts: dict[str, Any] = {}
-        self.statistics: dict[str, Any] = {}
-        self.progress: dict[str, Any] = {}
-        self.half: dict[str, Any] | None = None
+        self.statistics: dict[str, File | Parts] = {}
+        self.progress: File | None = None
+        self.half: HalfFiles | None = None
         self.unwritten: list[tuple[dict[str, Any], str, str, Iterable[bytes]]] = []
         """Where each entry goes, the name there, the file's stem, and the content."""
         self.size = 0
 
     def add(self, name: str, pieces: Iterable[bytes]) -> None:
         """A whole statistic, as the pieces of a safetensors file. They are read at the commit."""
-        self.statistics[name] = None
+        self.statistics[name] = Parts(parts={})  # this keeps its place in the order
         self.unwritten.append((self.statistics, name, name, pieces))
 
     def add_half(
         self, interleaved: bool, tokens: int, files: Mapping[str, Iterable[bytes]]
     ) -> None:
         """The first half's statistics, each as for `add`."""
-        entries: dict[str, Any] = {}
-        self.half = {"interleaved": interleaved, "tokens": tokens, "statistics": entries}
+        self.half = HalfFiles(interleaved=interleaved, tokens=tokens, statistics={})
+        entries = self.half.statistics
         self.unwritten += [(entries, name, f"half.{name}", files[name]) for name in files]
 
     def write_rest(self) -> None:
@@ -59,30 +59,29 @@ class Draft:
 
     def add_part(self, name: str, site: str, pieces: Iterable[bytes]) -> None:
         """One site of a large statistic."""
-        parts = self.statistics.setdefault(name, {"parts": {}})["parts"]
-        parts[site] = self._write(f"{name}.{site}", "safetensors", pieces)
+        entry = self.statistics.setdefault(name, Parts(parts={}))
+        assert isinstance(entry, Parts)
+        entry.parts[site] = self._write(f"{name}.{site}", "safetensors", pieces)
 
     def add_progress(self, content: bytes) -> None:
         """This makes the record a checkpoint."""
-        self.progress = {"progress": self._write("progress", "msgpack", [content])}
+        self.progress = self._write("progress", "msgpack", [content])
 
     def manifest(self) -> dict[str, Any]:
         version = CHECKPOINT_VERSION if self.progress else FINISHED_VERSION
         header = {"format": FORMAT, "format_version": version, "written_by": VERSION}
-        files = {"statistics": self.statistics, **self.progress}
-        if self.half:
-            files["half"] = self.half
-        return json.loads(
-            json.dumps(header | {"commit": self.commit} | self.facts | files, default=str)
-        )
+        files: dict[str, Any] = {"statistics": {n: e.stored() for n, e in self.statistics.items()}}
+        files |= {k: v.stored() for k, v in [("progress", self.progress), ("half", self.half)] if v}
+        whole = header | {"commit": self.commit} | self.facts.stored() | files
+        return json.loads(json.dumps(whole, default=str))
 
-    def _write(self, stem: str, suffix: str, pieces: Iterable[bytes]) -> dict[str, str]:
+    def _write(self, stem: str, suffix: str, pieces: Iterable[bytes]) -> File:
         name, digest = f"{stem}{self.infix}.{suffix}", hashlib.sha256()
         with (self.folder / name).open("wb") as file:
             for piece in pieces:
                 digest.update(piece)
                 self.size += file.write(piece)
-        return {"file": name, "sha256": digest.hexdigest()}
+        return File(file=name, sha256=digest.hexdigest())
 
 
 @contextmanager
@@ -100,7 +99,7 @@ def write_record(path: Path, replacing: Run | None = None, is_last: bool = True)
             draft.write_rest()
             _write_manifest(draft.manifest(), folder / MANIFEST)
     else:
-        draft = Draft(path, replacing.manifest["commit"] + 1, is_last)
+        draft = Draft(path, replacing.facts.commit + 1, is_last)
         with writing(path):
             try:
                 yield draft
@@ -119,9 +118,9 @@ def remove_unlisted(path: Path) -> None:
     with suppress(CalibError):  # if a manifest is damaged, nobody knows what is still needed
         listed = set()
         for file in filter(Path.exists, (path / MANIFEST, path / PREVIOUS)):
-            manifest = open_manifest(file).manifest
-            of_half = files_of(manifest["half"]) if "half" in manifest else ()
-            listed |= {entry["file"] for entry in (*files_of(manifest), *of_half)}
+            facts = open_manifest(file).facts
+            of_half = facts.half.statistics.values() if facts.half else ()
+            listed |= {entry.file for entry in (*facts.files(), *of_half)}
         for file in path.iterdir():
             if file.suffix in (".safetensors", ".msgpack", ".tmp") and file.name not in listed:
                 file.unlink()

@@ -1,0 +1,39 @@
+"""The rows on the device follow each step, though they are uploaded only when they change."""
+
+import random
+
+import torch
+
+from vllm_calib.capture.taps.rows import Rows
+from vllm_calib.capture.taps.step import Note, Step
+
+
+def test_rows_follow_steps_that_differ_in_one_thing_or_in_none():
+    draw = random.Random(0)
+    rows = Rows(8, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    counted, expected = rows.keys.new_zeros(2), [0, 0]
+    choices = {"domain": (0, 1), "start": (0, 1, 5), "length": (1, 2), "repeats": (0, 0, 1, 3)}
+    requests = [{name: values[0] for name, values in choices.items()} for _ in range(4)]
+    size = 4
+    for _ in range(500):
+        name = draw.choice(list(choices))
+        draw.choice(requests)[name] = draw.choice(choices[name])
+        size = draw.choice([size] * 9 + [draw.randint(1, 4)])
+        batch = requests[:size]
+        notes = [Note(0, request["domain"]) for request in batch]
+        starts, lengths = ([request[key] for request in batch] for key in ("start", "length"))
+        captured = [request["start"] + request["repeats"] for request in batch]
+
+        rows.arm(Step([], notes, starts, lengths, captured))
+        row = 0
+        for request in batch:
+            for offset in range(request["length"]):
+                assert rows.mask[row] == (offset >= request["repeats"])
+                assert rows.domains[row] == request["domain"]
+                assert (rows.positions[row] == 0) == (request["start"] + offset == 0)
+                expected[request["domain"]] += offset >= request["repeats"]
+                row += 1
+        assert not rows.mask[row:].any()
+        rows.count(counted)
+        rows.clear()
+        assert counted.tolist() == expected

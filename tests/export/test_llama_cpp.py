@@ -1,0 +1,140 @@
+"""The command's imatrix beside llama-imatrix's, and in llama-quantize's hands."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gguf import GGUFReader
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+from helpers import tiny_models
+from helpers.oracles import llama_cpp
+from helpers.oracles.imatrix_files import read_dat, read_gguf, relative_errors, worst_by_kind
+from helpers.processes import ROOT, write_jsonl
+from vllm_calib import calibrate
+from vllm_calib.models.families import FAMILIES
+
+pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("imports_done")]
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+WINDOW, WINDOWS = 256, 2
+# The worst relative L2 error of a tensor. Rounding can send a token to another expert.
+TOLERANCES = {"dense": 0.0015, "expert input": 0.007, "expert down": 0.03}
+YARN = {"rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0}
+AS_LLAMA_CPP_NEEDS = {
+    "qwen3_moe": {"mlp_only_layers": []},
+    "mistral": {"sliding_window": None},
+    # DeepSeek-V2-Lite, which it knows by its depth. It ranks groups of experts as V3 does.
+    "deepseek_v2": {"num_hidden_layers": 27, "n_group": 1, "topk_group": 1}
+    | {"num_attention_heads": 1, "num_key_value_heads": 1, "moe_intermediate_size": 32},
+    "gpt_oss": {
+        "rope_scaling": YARN | {"original_max_position_embeddings": 4096, "truncate": True}
+    },
+}
+
+
+def tiny_checkpoint(name, folder):
+    """With granite's tokenizer, since the converter takes only tokenizers that it knows."""
+    tokenizer = Path(snapshot_download(GRANITE, allow_patterns=TOKENIZER_FILES))
+    changes = {"vocab_size": 49155, "num_hidden_layers": 2} | AS_LLAMA_CPP_NEEDS.get(name, {})
+    tiny_models.save(name, folder, **changes)
+    for file in TOKENIZER_FILES:
+        shutil.copy(tokenizer / file, folder)
+    return folder
+
+
+def write_text(model, path):
+    """A text of exactly the tokens that llama-imatrix will read: it drops a last short window."""
+    rows = map(json.loads, (ROOT / "examples" / "corpus.jsonl").read_text().splitlines())
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    ids = tokenizer.encode("\n\n".join(row.get("text", "") for row in rows))[: WINDOW * WINDOWS]
+    path.write_text(tokenizer.decode(ids))
+    assert tokenizer.encode(path.read_text()) == ids
+    return path
+
+
+def assert_agrees_with_llama_imatrix(model, folder):
+    text = write_text(model, folder / "text.txt")
+    gguf = llama_cpp.convert(model, folder / "model.gguf")
+    flags = "-c", WINDOW, "-b", WINDOW, "--process-output", "--no-ppl", "--no-escape"
+    flags += "-ctk", "f32", "-ctv", "f32", "-fa", "off"  # its attention is float16 by default
+    llama_cpp.imatrix("-m", gguf, "-f", text, "-o", folder / "theirs.gguf", *flags)
+    run = calibrate(model, text, folder / "run", text_window=WINDOW)
+
+    ours, theirs = read_gguf(folder / "run/calib.imatrix.gguf"), read_gguf(folder / "theirs.gguf")
+    tensors = {tensor.name: tensor.shape for tensor in GGUFReader(gguf).tensors}
+    theirs = {name: entry for name, entry in theirs.items() if ".attn_v_b." not in name}
+    assert ours.keys() == theirs.keys() | {"output.weight"}  # which a tied model lacks
+    for name in theirs:  # a row's width, times the experts or the heads
+        assert ours[name][0].size == tensors[name][0] * tensors[name][2:].prod(), name
+    assert run.tokens == WINDOW * WINDOWS
+    for name, (sums, counts) in theirs.items():
+        assert (ours[name][0].shape, ours[name][1].sum()) == (sums.shape, counts.sum()), name
+    worst = worst_by_kind(relative_errors(ours, theirs))
+    print("worst relative errors", worst)
+    assert all(error < TOLERANCES[kind] for kind, error in worst.items()), worst
+    return gguf
+
+
+def quantized(gguf, imatrix, kind):
+    """The quantized tensors, and the names that llama-quantize found no entry for."""
+    target = gguf.with_name(f"{kind}-{imatrix.suffix[1:] if imatrix else 'plain'}.gguf")
+    log = llama_cpp.quantize(*(["--imatrix", imatrix] if imatrix else []), gguf, target, kind)
+    tensors = {t.name: t.data for t in GGUFReader(target).tensors if t.tensor_type.name[0] == "Q"}
+    return tensors, re.findall(r"did not find weights for (\S+)", log)
+
+
+def assert_llama_quantize_uses_both_files(gguf, run, kind):
+    plain, _ = quantized(gguf, None, kind)
+    assert any("_exps" in name for name in plain)
+    results = []
+    for file in "calib.imatrix.gguf", "calib.imatrix.dat":
+        tensors, missed = quantized(gguf, run / file, kind)
+        assert {name.split(".")[-2] for name in missed} - {"attn_v_b"} == {"token_embd"}
+        same = {name for name in plain if np.array_equal(plain[name], tensors[name])}
+        assert same <= set(missed)
+        results.append(tensors)
+    # The formats round the same means differently, which may tip a block here and there.
+    for name in plain:
+        assert (results[0][name] == results[1][name]).mean() > 0.99, name
+
+
+def test_every_listed_architecture_is_compared(tiny):
+    configs = (json.loads((tiny(name) / "config.json").read_text()) for name in tiny_models.MODELS)
+    assert sorted(config["architectures"][0] for config in configs) == sorted(FAMILIES)
+
+
+@pytest.mark.parametrize("name", tiny_models.MODELS)
+def test_tiny_models(name, tmp_path):
+    gguf = assert_agrees_with_llama_imatrix(tiny_checkpoint(name, tmp_path / "model"), tmp_path)
+    if name in ("qwen2_moe", "deepseek_v3", "qwen3_5_moe"):
+        assert_llama_quantize_uses_both_files(gguf, tmp_path / "run", "Q4_0")
+
+
+def test_unreached_experts_are_quantized_as_llama_cpp_would(tmp_path):
+    model = tiny_checkpoint("granitemoe", tmp_path / "model")
+    data = write_jsonl(tmp_path / "few.jsonl", [{"prompt_token_ids": [5, 6, 7]}])
+    calibrate(model, data, tmp_path / "run")
+    ours = tmp_path / "run" / "calib.imatrix.gguf"
+    assert (read_gguf(ours)["blk.0.ffn_down_exps.weight"][1] == 0).any()
+    gguf = llama_cpp.convert(model, tmp_path / "model.gguf")
+    assert_llama_quantize_uses_both_files(gguf, tmp_path / "run", "Q4_0")
+
+    converted = tmp_path / "converted.dat"
+    llama_cpp.imatrix("-m", gguf, "--in-file", ours, "--output-format", "dat", "-o", converted)
+    found, expected = read_dat(ours.with_suffix(".dat"))[0], read_dat(converted)[0]
+    assert list(found) == list(expected)
+    for name, (calls, values) in expected.items():
+        assert found[name][0] == calls
+        np.testing.assert_allclose(found[name][1], values, rtol=1e-6, err_msg=name)
+
+
+@pytest.mark.slow
+def test_granite(tmp_path):
+    gguf = assert_agrees_with_llama_imatrix(snapshot_download(GRANITE), tmp_path)
+    assert_llama_quantize_uses_both_files(gguf, tmp_path / "run", "Q4_K_M")

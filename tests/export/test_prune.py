@@ -1,0 +1,157 @@
+"""Pruned checkpoints in Transformers and vLLM, against the original with those experts barred."""
+
+import json
+import shutil
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from helpers.checkpoint_forms import as_fp8
+from helpers.model_outputs import (
+    DOMAINS,
+    PROMPTS,
+    calibrated,
+    command,
+    loaded,
+    tensors_of,
+    transformers_logprobs,
+    vllm_logprobs,
+)
+from helpers.oracles import oracle, signal_oracle
+
+pytestmark = pytest.mark.cpu
+
+
+@pytest.fixture(scope="module")
+def runs(tiny, tmp_path_factory):
+    return cache(lambda name: calibrated(tiny(name), tmp_path_factory.mktemp(name) / "run"))
+
+
+def pruned(run, out, *flags, ratio=0.25):
+    assert command("prune", run, "--ratio", ratio, "--out", out, *flags) == 0
+    return {int(k): v for k, v in json.loads((out / "pruning.json").read_text())["layers"].items()}
+
+
+def barred(model, layers):
+    """The original model, whose routers can no longer choose the removed experts."""
+    for index, choice in layers.items():
+        layer, removed = model.model.layers[index], choice["removed"]
+        block = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
+        router = getattr(block, "gate", None) or block.router
+        if hasattr(router, "e_score_correction_bias"):
+            router.e_score_correction_bias[removed] = -100
+        elif getattr(router, "bias", None) is not None:
+            router.bias.data[removed] = -1e4
+        else:
+            bar = torch.tensor(removed)
+            getattr(router, "layer", router).register_forward_hook(
+                lambda _, __, logits, bar=bar: logits.index_fill(-1, bar, -torch.inf)
+            )
+    return model
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_moe", "granitemoe", "gpt_oss", "deepseek_v3", "qwen3_5_moe"]
+)
+def test_it_computes_what_the_original_would_without_those_experts(name, runs, tiny, tmp_path):
+    layers = pruned(runs(name), tmp_path / "out")
+    assert all(len(c["kept"]) == 12 and c["kept"] == sorted(c["kept"]) for c in layers.values())
+    expected = transformers_logprobs(barred(oracle.load(tiny(name)), layers))
+    assert abs(expected - transformers_logprobs(oracle.load(tiny(name)))).max() > 0.1
+    if name != "qwen3_5_moe":  # which this Transformers lacks
+        found = transformers_logprobs(oracle.load(tmp_path / "out"))
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+    with loaded(tmp_path / "out") as llm:
+        np.testing.assert_allclose(vllm_logprobs(llm), expected, atol=1e-3)
+
+
+def test_the_least_salient_go(runs, tiny, tmp_path):
+    trace = signal_oracle.trace(tiny("qwen3_moe"), PROMPTS, DOMAINS)
+    for by, code in ("reap", 1), ("reap", 5), ("frequency", 0.37):
+        flags = "--by", by, "--domain-weight", f"code={code}"
+        layers = pruned(runs("qwen3_moe"), tmp_path / f"{by}{code}", *flags)
+        for choice, layer in zip(layers.values(), trace.moe.values(), strict=True):
+            weights = np.where(trace.domain == "code", code, 1)[:, None].repeat(2, 1)
+            sizes, mine = (
+                layer.g * np.linalg.norm(layer.f, axis=2),
+                [layer.ids == e for e in range(16)],
+            )
+            scores = [
+                np.average(sizes[m], weights=weights[m]) if by == "reap" else weights[m].sum()
+                for m in mine
+            ]
+            assert choice["removed"] == sorted(np.argsort(scores)[:4])
+
+
+def test_an_expert_with_outlying_outputs_stays(runs, tiny, tmp_path):
+    rare = pruned(runs("qwen3_moe"), tmp_path / "before", "--by", "frequency")[2]["removed"][0]
+    model = shutil.copytree(tiny("qwen3_moe"), tmp_path / "model")
+    weights = load_file(model / "model.safetensors")
+    weights[f"model.layers.2.mlp.experts.{rare}.down_proj.weight"] *= 100
+    save_file(weights, model / "model.safetensors")
+    run = calibrated(model, tmp_path / "run")
+    layer = pruned(run, tmp_path / "kept", "--by", "frequency")[2]
+    assert (layer["protected"], len(layer["kept"])) == ([rare], 12)
+    assert rare in pruned(run, tmp_path / "lost", "--by", "frequency", "--no-protect")[2]["removed"]
+
+
+def test_fp8_in_shards_with_a_tokenizer(tiny, tmp_path):
+    model = as_fp8(tiny("wide_experts"), tmp_path / "model", "block")
+    weights = load_file(model / "model.safetensors")
+    (model / "model.safetensors").unlink()
+    places = {name: f"part{index % 3}.safetensors" for index, name in enumerate(weights)}
+    for shard in set(places.values()):
+        save_file({n: weights[n] for n in weights if places[n] == shard}, model / shard)
+    (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    (model / "tokenizer.model").write_text("words")
+    run = calibrated(model, tmp_path / "run")
+
+    layers = pruned(run, tmp_path / "out", ratio=0.5)
+
+    found = tensors_of(tmp_path / "out")
+    assert (tmp_path / "out/tokenizer.model").read_text() == "words"
+    for new, old in enumerate(layers[1]["kept"]):
+        for part in "weight", "weight_scale_inv":
+            ours, theirs = (f"model.layers.1.mlp.experts.{e}.up_proj.{part}" for e in (new, old))
+            assert torch.equal(found[ours].float(), weights[theirs].float())
+    expected = transformers_logprobs(barred(oracle.load(model), layers))
+    with loaded(tmp_path / "out") as llm:
+        assert np.corrcoef(vllm_logprobs(llm).ravel(), expected.ravel())[0, 1] > 0.95
+
+
+def test_draft_layers_go(tiny, tmp_path, capfd):
+    model = shutil.copytree(tiny("deepseek_v3"), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text()) | {"num_nextn_predict_layers": 1}
+    (model / "config.json").write_text(json.dumps(config))
+    draft = f"model.layers.{config['num_hidden_layers']}.mlp.gate.weight"
+    weights = load_file(model / "model.safetensors") | {draft: torch.ones(16, 2)}
+    save_file(weights, model / "model.safetensors")
+
+    pruned(calibrated(model, tmp_path / "run"), tmp_path / "out")
+
+    assert "Removed the layers for multi-token prediction" in capfd.readouterr().out
+    assert draft not in tensors_of(tmp_path / "out")
+    assert json.loads((tmp_path / "out/config.json").read_text())["num_nextn_predict_layers"] == 0
+
+
+def test_refusals(runs, tiny, tmp_path, capfd):
+    bare = calibrated(tiny("qwen3_moe"), tmp_path / "bare", capture="routing-stats")
+    run = runs("qwen3_moe")
+    for words, cause in [
+        ([bare], "needs a run with --capture reap-scores"),
+        ([bare, "--by", "frequency"], "--capture per-expert-max, or --no-protect"),
+        ([run, "--ratio", 25], "between 0 and 1"),
+        ([run, "--ratio", 0.01], "removes no expert"),
+        ([run, "--ratio", 0.95], "leaves 1 experts, and the router needs 2"),
+        ([runs("deepseek_v3"), "--ratio", 0.75], "leaves 4 experts, and the router needs 8"),
+        ([run, "--domain-weight", "cod=2"], "no domain 'cod': it has code, prose"),
+        ([run, "--domain-weight", "code"], "takes NAME=NUMBER"),
+        ([run, "--model", tiny("granitemoe")], "is not the model of"),
+        ([run, "--out", run], "already exists"),
+    ]:
+        assert command("prune", "--ratio", 0.25, "--out", tmp_path / "out", *words) == 1
+        assert cause in capfd.readouterr().err
+        assert not (tmp_path / "out").exists()

@@ -1,0 +1,97 @@
+"""Kernels of ours that do a step of the model give the very bits of the vLLM ones they replace."""
+
+from importlib import import_module
+
+import pytest
+import torch
+import triton.language as tl
+
+from helpers.kernels.kernel_inputs import choices, grouped
+from vllm_calib.kernels.choice_sum import choice_sum_triton
+from vllm_calib.kernels.gated_epilogue import GatedEpilogue
+
+pytestmark = pytest.mark.gpu
+
+HALVES = [torch.bfloat16, torch.float16]
+UNUSED = dict.fromkeys(["use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16"], False)
+
+
+@pytest.fixture(autouse=True)
+def ops():
+    torch.manual_seed(0)
+    return import_module("vllm._custom_ops")
+
+
+def assert_same_bits(found, expected):
+    known = ~expected.isnan()
+    assert torch.equal(found.isnan(), ~known)
+    assert torch.equal(found[known].view(torch.int16), expected[known].view(torch.int16))
+
+
+def both_ways(x, matrices, top_k, dtype, scales=(None, None), bias=None, block_shape=None):
+    """The activation from the first GEMM's epilogue, and from vLLM's two kernels."""
+    invoke = import_module("vllm.model_executor.layers.fused_moe.fused_moe")
+    mask, (experts, both, _) = torch.ones(len(x), dtype=torch.bool, device="cuda"), matrices.shape
+    routing, is_fp8 = grouped(*choices(mask, top_k, experts), 64), scales[0] is not None
+    product = torch.zeros(len(x), top_k, both, dtype=dtype, device="cuda")
+    found, expected = product.new_zeros(2, len(x) * top_k, both // 2)
+    config = {"BLOCK_SIZE_M": 64, "BLOCK_SIZE_N": 128, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 1}
+    for epilogue in GatedEpilogue(found, mask), None:
+        invoke.invoke_fused_moe_triton_kernel(
+            *(x, matrices, product, *scales, None, *routing[2:5], False, top_k, config),
+            compute_type=tl.bfloat16 if is_fp8 else getattr(tl, str(dtype).removeprefix("torch.")),
+            use_fp8_w8a8=is_fp8,
+            per_channel_quant=is_fp8 and block_shape is None and scales[1].dim() > 1,
+            block_shape=block_shape,
+            B_bias=bias,
+            calib_epilogue=epilogue,
+            **UNUSED,
+        )
+    torch.ops._C.silu_and_mul(expected, product.flatten(0, 1))
+    return found, expected
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_the_activation_of_every_possible_gate(dtype):
+    gates = torch.arange(-(2**15), 2**15, device="cuda").short().view(dtype)
+    ups = torch.randn(4, 2**16, device="cuda").to(dtype)
+    ups[0] = 1
+    bias = torch.cat([gates.expand(4, -1), ups], 1)
+    assert_same_bits(
+        *both_ways(bias.new_zeros(1, 64), bias.new_zeros(4, 2**17, 64), 4, dtype, bias=bias)
+    )
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+def test_the_activation_of_a_product(dtype):
+    x, matrices = (torch.randn(shape).to("cuda", dtype) for shape in [(300, 256), (4, 400, 256)])
+    assert_same_bits(*both_ways(x, matrices / 8, 2, dtype))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "block_shape"),
+    [
+        ([(1,), (4,)], None),
+        ([(300, 1), (4, 768, 1)], None),
+        ([(300, 2), (4, 6, 2)], [128, 128]),
+    ],
+)
+def test_the_activation_of_an_fp8_product(shapes, block_shape):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with FP8")
+    x, matrices = (
+        torch.randn(shape).to("cuda", torch.float8_e4m3fn) for shape in [(300, 256), (4, 768, 256)]
+    )
+    scales = [torch.rand(shape, device="cuda") for shape in shapes]
+    assert_same_bits(*both_ways(x, matrices, 2, torch.bfloat16, scales, block_shape=block_shape))
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+@pytest.mark.parametrize("top_k", [1, 2, 3, 4, 6, 8, 10])
+def test_the_sum_of_choices(ops, dtype, top_k):
+    for tokens, width in (1, 2048), (900, 2880):
+        products = torch.randn(tokens, top_k, width, device="cuda").pow(5).to(dtype)
+        found, expected = products.new_empty(2, tokens, width)
+        choice_sum_triton(products, found)
+        ops.moe_sum(products, expected)
+        assert_same_bits(found, expected)

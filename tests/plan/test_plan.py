@@ -1,0 +1,154 @@
+"""plan, and run's check. test_signals and test_layouts hold its sizes against live engines."""
+
+import json
+import re
+import shlex
+import shutil
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from helpers import forked
+from helpers.model_outputs import PROMPTS, calibrated, command
+from helpers.processes import ROOT, run, write_jsonl
+from vllm_calib import CalibError, calibrate, open_run
+from vllm_calib.engine.compiling import unless_it_pays
+from vllm_calib.engine.flags import parse_engine_flags
+from vllm_calib.system import gpus
+
+GIB = 1 << 30
+QWEN = ROOT / "benchmarks" / "qwen3-30b-a3b-shape"
+
+
+@pytest.fixture
+def plan(capfd, monkeypatch, imports_done):
+    monkeypatch.setattr("vllm_calib.cli.command.prepare_for_engines", lambda: None)
+
+    def plan(*words):
+        capfd.readouterr()
+        status = command("plan", *words, "--json")
+        out, err = capfd.readouterr()
+        return SimpleNamespace(status=status, error=err, **json.loads(out or "{}"))
+
+    return plan
+
+
+def test_it_needs_only_the_config_and_imports_neither_vllm_nor_torch(tmp_path):
+    config = shutil.copy(QWEN / "config.json", tmp_path / "any.json")
+    words = "-X", "importtime", "-m", "vllm_calib", "plan", config, "--memory", "80GB", "-tp", 2
+    output = run(sys.executable, *words).stdout
+    assert not re.search(r"\| +(torch|vllm)$", output, re.MULTILINE)
+    # 30.5 billion parameters of two bytes, on two cards.
+    assert re.search(r"Weights +28\.[45] GiB", output)
+    assert "Passes over the data: 1" in output and "It fits." in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause", "remedy"),
+    [
+        ("--memory 48", "it needs 5", "--tensor-parallel-size 2"),
+        ("--memory 8", "it needs 5", "--pipeline-parallel-size"),
+        ("--memory 80 --gpu-memory-utilization 0.5", "it needs", "--gpu-memory-utilization 0.95"),
+        ("--memory 80 --capture all --output-reservoir-cap 2048", "needs", "-cap 256"),
+        ("--memory 80 --capture input-covariance --input-cov-gib 40", "are spare", "-gib 0"),
+        ("--memory 80 --capture input-covariance --input-cov-gib 1", "one layer", "-gib 0"),
+        ("--memory 80 --max-model-len 262144", "it needs", "--max-model-len 131072"),
+        ("--memory 80 --kv-cache-memory-bytes 1M", "one request of 4,096", "--kv-cache-memory"),
+    ],
+)
+def test_each_flag_that_it_names_makes_the_run_fit(flags, cause, remedy, plan):
+    found = plan(QWEN, *flags.split())
+    assert (found.status, found.fits) == (1, "no")
+    assert cause in found.error and remedy in found.error
+    for named in found.remedies:
+        assert plan(QWEN, *flags.split(), *shlex.split(named)).fits == "yes", named
+
+
+def test_a_busy_card_and_too_few_cards(plan, monkeypatch):
+    monkeypatch.setattr(gpus, "visible", lambda: [gpus.Gpu("H200", (9, 0), 140 * GIB, 90 * GIB)])
+    found = plan(QWEN)
+    assert (found.fits, found.remedies) == ("no", ["--gpu-memory-utilization 0.63"])
+    found = plan(QWEN, "--gpu-memory-utilization", 0.5, "-tp", 2)
+    assert (found.status, found.cause) == (0, "it takes 2 GPUs, and this machine has 1")
+
+
+def test_a_guess_refuses_nothing(plan, tmp_path):
+    config = json.loads((QWEN / "config.json").read_text())
+    for change in {"architectures": ["Other"]}, {"quantization_config": {"quant_method": "awq"}}:
+        (tmp_path / "config.json").write_text(json.dumps(config | change))
+        found = plan(tmp_path, "--memory", 8, "--capture", "routing-stats")
+        assert (found.status, found.fits, bool(found.doubt)) == (0, "maybe", True)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "cause"),
+    [
+        ("{", [], "cannot read"),
+        ("[]", [], "no JSON object"),
+        ("{}", [], "has no hidden_size"),
+        ({"num_experts": "many"}, [], "num_experts = 'many', which is no size"),
+        ({"num_experts": 0}, ["--capture", "reap-scores"], "needs a mixture of experts"),
+        ({}, ["-tp", 3], "32 attention heads do not divide among 3"),
+        ({}, ["-pp", 0], "must be at least 1"),
+        ({}, ["--gpu-memory-utilization", 92], "at most 1"),
+    ],
+)
+def test_bad_input(text, flags, cause, plan, tmp_path):
+    if isinstance(text, dict):
+        text = json.dumps(json.loads((QWEN / "config.json").read_text()) | text)
+    (tmp_path / "config.json").write_text(text)
+    found = plan(tmp_path, *flags)
+    assert found.status == 1 and cause in found.error
+
+
+def test_buffers_grow_only_into_memory_that_nothing_needs(plan):
+    def covariance(memory, *flags):
+        words = "--memory", memory, "--capture", "input-covariance", "--max-layer", 11, *flags
+        found = plan(QWEN, *words)
+        assert (found.fits, found.passes) == ("yes", 1)
+        return found.statistics["input-covariance"]["memory"] / GIB
+
+    assert covariance(140) == pytest.approx(15.77, abs=0.01)
+    assert covariance(140, "--input-cov-gib", 14) == 14
+    crowded = "--input-cov-gib", 16, "--max-model-len", 400_000
+    assert covariance(50, *crowded) == pytest.approx(13.51, abs=0.01)
+
+
+@pytest.mark.cpu
+def test_the_passes_and_the_disk_are_those_of_the_run(plan, tiny, tmp_path):
+    flags = "--capture", "all", "--input-cov-gib", 0.006, "--max-model-len", 61
+    found = plan(tiny("qwen2_moe"), *flags, "--block-outputs-subset-size", len(PROMPTS))
+    options = {"capture": "all", "input_cov_gib": 0.006, "max_model_len": 61}
+    out = calibrated(tiny("qwen2_moe"), tmp_path / "run", **options)
+    assert found.passes == open_run(out).manifest["settings"]["passes"] == 3
+    # The plan has covariance.pt in float32, as all but the shortest runs write it.
+    files = [*out.rglob("*"), out / "sidecars" / "covariance.pt"]
+    assert found.disk == pytest.approx(sum(file.stat().st_size for file in files), rel=0.02)
+
+
+@pytest.mark.cpu
+def test_run_refuses_before_it_loads(imports_done, tmp_path):
+    huge = {"num_hidden_layers": 480}
+    data = write_jsonl(tmp_path / "ids.jsonl", [{"prompt_token_ids": [3, 4]}])
+    words = "run", QWEN, "--data", data, "--load-format", "dummy", "--capture", "routing-stats"
+    ended = forked.command(*words, "--out", tmp_path / "a", "--hf-overrides", json.dumps(huge))
+    assert (ended.status, "Loading" in ended.output) == (1, False)
+    assert re.search(
+        r"does not fit: it needs 1\.\d TiB.* It would with .*--max-layer", ended.output
+    )
+
+    options = {"load_format": "dummy", "output_reservoir_cap": 10**7, "capture": "all"}
+    with pytest.raises(CalibError, match=r"files take up to .* --out on a larger disk"):
+        calibrate(QWEN, data, tmp_path / "b", **options)
+
+
+def test_only_a_short_job_skips_compiling(imports_done):
+    def is_eager(flags="", prompts=512, tokens=1 << 20, new_tokens=0):
+        given = parse_engine_flags(flags.split())
+        return bool(unless_it_pays(given, prompts, tokens, new_tokens).get("enforce_eager"))
+
+    assert is_eager() and is_eager("--dtype half", new_tokens=64)
+    assert not is_eager(tokens=10**8) and not is_eager(new_tokens=1024)
+    assert not is_eager("--max-num-seqs 8", new_tokens=64)
+    assert not any(map(is_eager, ["--no-enforce-eager", "-O2", "-cc.mode=3"]))

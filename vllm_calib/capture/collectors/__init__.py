@@ -1,0 +1,1 @@
+"""A statistic's live state in one worker."""

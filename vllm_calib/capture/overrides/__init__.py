@@ -1,0 +1,1 @@
+"""Where capture changes how vLLM runs."""

@@ -1,0 +1,80 @@
+"""What the kernels know about each row of a step, at addresses that never change."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_calib.capture.taps.step import Step
+
+
+class Rows:
+    def __init__(self, max_rows: int, device: torch.device) -> None:
+        self.mask = torch.zeros(max_rows, dtype=torch.bool, device=device)
+        """Real tokens, seen for the first time. False outside a real forward pass."""
+        self.domains = torch.zeros(max_rows, dtype=torch.int32, device=device)
+        self.positions = torch.zeros_like(self.domains)
+        """At most 1. Kernels only look for first tokens, and so decode leaves these as they are."""
+        self.keys = torch.zeros_like(self.domains, dtype=torch.int64)
+        """The reservoir's."""
+        self.first = 0
+        """For a chunk of the step's rows, where it starts."""
+        self._layout: object = None
+        """All that the domains and positions on the device were made from."""
+        self._armed_mask, self._armed_domains = self.mask[:0], self.domains[:0]
+
+    def arm(self, step: Step) -> None:
+        domains = [note.domain for note in step.notes]
+        if (layout := (domains, step.lengths, step.beginners)) != self._layout:
+            self._layout = None
+            self.fill(self.domains, step.by_row(domains).astype(np.int32))
+            self.fill(self.positions, (step.positions > 0).astype(np.int32))
+            self._armed_mask = self.mask[: step.rows]
+            self._armed_domains = self.domains[: step.rows]
+            self._layout = layout
+        if step.captured == step.starts:
+            self._armed_mask.fill_(True)
+        else:
+            self.fill(self.mask, step.positions >= step.by_row(step.captured))
+
+    def drop_stop_tokens(self, step: Step, input_ids: Tensor) -> None:
+        """Unmark each generated token that has ended its request.
+
+        Async scheduling runs a step before the host knows the last step's tokens, so a stop
+        token gets a forward pass. Only the device can tell in time.
+        """
+        stop_tokens = [note.stop_tokens for note in step.notes]
+        if not any(stop_tokens):
+            return
+        may_stop = np.add(step.starts, step.lengths) >= [note.stoppable_from for note in step.notes]
+        if may_stop.any():
+            kinds: dict[tuple[int, ...], int] = {}  # most requests have the same
+            kind = [kinds.setdefault(tokens, len(kinds)) for tokens in stop_tokens]
+            most = max(map(len, kinds))
+            stops = np.array([[*tokens, *[-1] * (most - len(tokens))] for tokens in kinds])
+            table = self._upload(
+                np.column_stack([np.cumsum(step.lengths) - 1, stops[kind]])[may_stop]
+            )
+            index = table[:, 0]
+            self.mask[index] &= (input_ids[index, None] != table[:, 1:]).all(1)
+
+    def count(self, by_domain: Tensor) -> None:
+        """Add the marked rows of the armed step."""
+        by_domain.index_add_(0, self._armed_domains, self._armed_mask.long())
+
+    def clear(self) -> None:
+        self.mask.zero_()
+
+    def real(self) -> np.ndarray:
+        """The indices of the marked rows. This waits for the device."""
+        return np.flatnonzero(self.mask.cpu().numpy())
+
+    def fill(self, target: Tensor, array: np.ndarray) -> None:
+        target[: len(array)].copy_(self._pinned(array), non_blocking=True)
+
+    def _upload(self, array: np.ndarray) -> Tensor:
+        return self._pinned(array).to(self.mask.device, non_blocking=True)
+
+    def _pinned(self, array: np.ndarray) -> Tensor:
+        # A fresh buffer each time: the last step's copy may still be waiting its turn.
+        host = torch.from_numpy(array)
+        return host.pin_memory() if self.mask.is_cuda else host

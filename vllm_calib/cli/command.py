@@ -1,0 +1,81 @@
+"""What the commands share: how they run a job, what they print, and how they end."""
+
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from vllm_calib.errors import CalibError
+
+if TYPE_CHECKING:
+    from vllm_calib.passes.run.job import Job
+
+
+def exit_status(program: str, action: Callable[[], None]) -> int:
+    try:
+        action()
+    except CalibError as error:
+        print(f"{program}: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(f"{program}: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def prepare_for_engines() -> None:
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    # This process computes nothing with torch, so it is safe to fork, which saves an import.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # Unwind as for Ctrl-C, or an engine that is still starting would live on and keep the GPU.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+@contextmanager
+def only_results_on_stdout() -> Iterator[None]:
+    """vLLM and its libraries log there, also from C and from other processes."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def run_and_report(job: "Job", words: Sequence[str]) -> None:
+    """`words` is the command line, to be shown again if the run can be resumed."""
+    prepare_for_engines()
+
+    from vllm_calib.passes.run.whole import run_job
+    from vllm_calib.report.summary import summary
+
+    layout, before = job.layout, _state(job)
+    try:
+        print(summary(run_job(job), layout))
+    except (CalibError, KeyboardInterrupt) as error:
+        if isinstance(error, KeyboardInterrupt) or _state(job) != before:
+            line = shlex.join([*words, *([] if job.resume else ["--resume"])])
+            print(f"To go on from the last checkpoint:\n  {line}", file=sys.stderr)
+        raise
+
+
+def _state(job: "Job") -> list[int]:
+    """Changes with each commit."""
+    paths = job.layout.checkpoint, job.layout.stats
+    return [path.stat().st_mtime_ns for path in paths if os.path.exists(path)]  # noqa: PTH110
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table, with all columns but the first to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [
+        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+        for name, *cells in rows
+    ]

@@ -1,0 +1,89 @@
+"""The compare subcommand."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from vllm_calib.cli import command, flags
+from vllm_calib.errors import CalibError
+
+TOP_K = 128
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "compare",
+        help="measure how far smaller models are from the original",
+        epilog="Any other flag after the models goes to vLLM's engine.",
+        allow_abbrev=False,
+    )
+    parser.set_defaults(action=_compare, engine_flags=[])
+    parser.add_argument("model", metavar="MODEL", help="the original")
+    parser.add_argument("candidates", metavar="CANDIDATE", nargs="+", help="a folder, or an id")
+    flags.add_data_flags(parser)
+    parser.add_argument(
+        "--top-k",
+        type=int,
+        default=TOP_K,
+        metavar="N",
+        help=f"KL is over MODEL's N likeliest tokens and the rest as one; 0 for all "
+        f"(default: {TOP_K})",
+    )
+    parser.add_argument("--out", metavar="FILE.json", type=Path, help="also write the figures here")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    from vllm_calib.config.options import require_at_least
+    from vllm_calib.system.atomic import atomic, refuse_existing
+
+    require_at_least(0, arguments.top_k, "--top-k")
+    require_at_least(2, arguments.text_window, "--text-window")
+    if arguments.max_prompts is not None:
+        require_at_least(1, arguments.max_prompts, "--max-prompts")
+    if arguments.out:
+        refuse_existing(arguments.out)
+        if not arguments.out.parent.is_dir():
+            raise CalibError(f"cannot write {arguments.out}: its folder does not exist")
+    command.prepare_for_engines()
+
+    from vllm_calib.passes.compare import compare
+
+    models, source = [arguments.model, *arguments.candidates], flags.source_of(arguments)
+    sizes = arguments.text_window, arguments.top_k
+    with command.only_results_on_stdout():
+        found = compare(models, source, *sizes, arguments.engine_flags)
+    text = json.dumps(found, indent=2)
+    print(text if arguments.json else table(found))
+    if arguments.out:
+        with atomic(arguments.out) as draft:
+            draft.write_text(text + "\n")
+    if failed := [row["model"] for row in found["models"] if "error" in row]:
+        raise CalibError(f"could not score {', '.join(failed)}")
+
+
+def table(found: dict[str, Any]) -> str:
+    def cell(row: dict[str, Any], name: str, form: str) -> str:
+        figures = (row.get(key) for key in (name, f"{name}_error"))
+        return " ± ".join(format(figure, form) for figure in figures if figure is not None)
+
+    forms = {"perplexity": ".3f", "added_loss": ".4f", "kl": ".4f", "top1_agreement": ".1%"}
+    rows = [["Model", "Perplexity", "Added loss", "KL", "Top-1 agreement"]]
+    for row in found["models"]:
+        cells = [cell(row, name, form) for name, form in forms.items()]
+        rows.append([row["model"], *(["failed", *cells[1:]] if "error" in row else cells)])
+    data, top_k = found["data"], found["kl_top_k"]
+    cut = f", of which {data['truncated_rows']:,} were cut" if data["truncated_rows"] else ""
+    over = "the whole vocabulary"
+    if top_k:
+        over = f"the first model's top {top_k} tokens and the rest as one, so it is a lower bound"
+    return "\n".join(
+        [
+            *command.aligned(rows),
+            "",
+            f"{data['scored_tokens']:,} tokens in {data['prompts']:,} prompts{cut}. Loss and KL "
+            "are in nats a token, ± one standard error.",
+            f"KL is over {over}.",
+        ]
+    )

@@ -1,0 +1,100 @@
+"""The flags that several commands have."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vllm_calib.config.defaults import TEXT_WINDOW
+from vllm_calib.config.options import FLAGS, flag
+from vllm_calib.config.registry import STATISTICS, checkpoint_flag
+
+if TYPE_CHECKING:
+    from vllm_calib.data.files import Source
+
+MODEL_HELP = "the run's model, if it is no longer where the run found it"
+Flag = tuple[str, type, Any, str]
+DATA_FLAGS: list[Flag] = [
+    ("--split", str, "train", "the split of a hub dataset"),
+    ("--subset", str, None, "its subset, if it has several"),
+    ("--max-prompts", int, None, "read only the first N"),
+    ("--text-window", int, TEXT_WINDOW, "tokens in each piece of a plain text file"),
+    ("--seed", int, None, "for shuffling a mix, and for sampling (default: 0)"),
+]
+
+
+def add_flags(parser: argparse.ArgumentParser, flags: Sequence[Flag]) -> None:
+    for name, kind, default, meaning in flags:
+        shown = "" if default is None else f" (default: {default})"
+        metavar = "NAME" if kind is str else "N"
+        parser.add_argument(name, type=kind, default=default, metavar=metavar, help=meaning + shown)
+
+
+def add_capture_flags(parser: argparse.ArgumentParser) -> None:
+    large = [name for name, entry in STATISTICS.items() if entry.large]
+    parser.add_argument(
+        "--capture",
+        metavar="NAMES",
+        help=f"comma-separated: {', '.join(STATISTICS)}, or all "
+        f"(default: those that the model has, without {', '.join(large)})",
+    )
+    for option in FLAGS:
+        kind, meaning = option.metadata["kind"], option.metadata["meaning"]
+        if kind is bool:
+            parser.add_argument(flag(option), action="store_const", const=True, help=meaning)
+        else:
+            shown = "all" if option.name == "max_layer" else str(option.default)
+            meaning = f"{meaning} (default: {shown})"
+            parser.add_argument(flag(option), type=kind, metavar="N", help=meaning)
+
+
+def add_data_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data", metavar="FILE", required=True, help="a data file, hf:NAME, or a mix"
+    )
+    parser.add_argument("--allow-pickle", action="store_true", help="trust a pickled data file")
+    parser.add_argument(
+        "--column",
+        action="append",
+        metavar="[KEY=]NAME",
+        help="read this column as text, or as a key such as prompt or domain; may be repeated",
+    )
+    add_flags(parser, DATA_FLAGS)
+
+
+def source_of(arguments: argparse.Namespace) -> "Source":
+    from vllm_calib.data.files import Source, parse_columns
+
+    return Source(
+        arguments.data,
+        parse_columns(arguments.column),
+        arguments.split,
+        arguments.subset,
+        arguments.allow_pickle,
+        most=arguments.max_prompts,
+        seed=arguments.seed or 0,
+    )
+
+
+def add_checkpoint_flags(parser: argparse.ArgumentParser, default: str) -> None:
+    for name in STATISTICS:
+        meaning = f"chunks between checkpoints; 0 for none (default: {default}). Each statistic"
+        meaning += " has such a flag, and the shortest counts"
+        parser.add_argument(
+            checkpoint_flag(name),
+            dest=f"every {name}",
+            type=int,
+            metavar="N",
+            help=meaning if name == "imatrix" else argparse.SUPPRESS,
+        )
+
+
+def checkpoint_every(arguments: argparse.Namespace) -> dict[str, int | None]:
+    return {name: getattr(arguments, f"every {name}") for name in STATISTICS}
+
+
+def add_writer(commands: Any, name: str, meaning: str, out: str) -> argparse.ArgumentParser:
+    """A command that starts from stored runs, and writes to --out."""
+    parser = commands.add_parser(name, help=meaning, allow_abbrev=False)
+    parser.add_argument("--out", metavar="PATH", type=Path, required=True, help=out)
+    return parser

@@ -1,0 +1,55 @@
+"""The prune subcommand."""
+
+import argparse
+from typing import Any
+
+from vllm_calib.cli import flags
+from vllm_calib.errors import CalibError
+
+
+def add_parser(commands: Any) -> None:
+    prune = flags.add_writer(
+        commands, "prune", "write a model without its least salient experts", "a new folder"
+    )
+    prune.add_argument("run", metavar="RUN", help="a run's folder")
+    prune.add_argument("--ratio", type=float, required=True, help="the share of experts to remove")
+    prune.add_argument(
+        "--by", choices=["reap", "frequency", "random"], default="reap", help="(default: reap)"
+    )
+    prune.add_argument(
+        "--domain-weight",
+        action="append",
+        default=[],
+        metavar="NAME=W",
+        help="count a domain's tokens W times; may be repeated",
+    )
+    prune.add_argument(
+        "--no-protect", action="store_true", help="let experts with outlying outputs go too"
+    )
+    prune.add_argument("--seed", type=int, default=0, metavar="N", help="for --by random")
+    prune.add_argument("--model", help=flags.MODEL_HELP)
+
+    prune.set_defaults(action=_prune)
+
+
+def _prune(arguments: argparse.Namespace) -> None:
+    from vllm_calib.export.prune import RECORD, Pruning, prune
+    from vllm_calib.store.run import open_run
+
+    weights = {}
+    for given in arguments.domain_weight:
+        name, _, weight = given.rpartition("=")
+        try:
+            weights[name] = float(weight)
+        except ValueError:
+            raise CalibError(f"--domain-weight takes NAME=NUMBER, not {given!r}") from None
+    how = Pruning(arguments.ratio, arguments.by, weights, not arguments.no_protect, arguments.seed)
+    record = prune(open_run(arguments.run), arguments.out, arguments.model, how)
+    layers = record["layers"].values()
+    before, after = record["experts_before"], record["experts_after"]
+    print(f"Kept {after} of {before} experts in each of {len(layers)} layers")
+    if protected := sum(len(layer["protected"]) for layer in layers):
+        print(f"Protected {protected} with outlying outputs")
+    if record["draft_layers_removed"]:
+        print("Removed the layers for multi-token prediction, which have no statistics")
+    print(f"Wrote {arguments.out}; {RECORD} there lists the experts")

@@ -1,0 +1,50 @@
+"""The report subcommand. It imports what it needs when it runs, so --help is quick."""
+
+import argparse
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from vllm_calib.errors import CalibError
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "report", help="say what a run found, and whether it had enough data", allow_abbrev=False
+    )
+    parser.set_defaults(action=_report)
+    parser.add_argument("run", metavar="RUN", help="a run's folder")
+    parser.add_argument("--out", metavar="FILE.html", type=Path, help="also write a page")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the summary")
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from vllm_calib.report.findings import findings
+    from vllm_calib.report.page import page
+    from vllm_calib.report.sections import sections
+    from vllm_calib.report.terminal import as_text
+    from vllm_calib.store.run import open_run
+    from vllm_calib.system.atomic import atomic, refuse_existing
+
+    if out := arguments.out:
+        if out.suffix != ".html":
+            raise CalibError("--out must end in .html; --json prints to standard output")
+        refuse_existing(out)
+    found = findings(open_run(arguments.run))
+    parts = sections(found)
+    if out:
+        with atomic(out) as draft:
+            draft.write_text(page(parts), "utf-8")
+    text = json.dumps(found, allow_nan=False) if arguments.json else as_text(parts)
+    _print(text)
+    if out:
+        print(f"Wrote {out}", file=sys.stderr)
+
+
+def _print(text: str) -> None:
+    """Whatever the terminal's encoding is, and quietly into a pipe that closes early."""
+    encoding, before = sys.stdout.encoding or "utf-8", signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    signal.signal(signal.SIGPIPE, before)

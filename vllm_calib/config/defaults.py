@@ -1,0 +1,56 @@
+"""Defaults and names that the command, the driver and the workers share."""
+
+CHUNK_SIZE = 200
+"""Prompts between two checks of the counts."""
+
+WORK_FACTOR = 20
+"""The engine stops during a commit, so the next waits at least this many times as long."""
+
+TEXT_WINDOW = 512
+"""Tokens in each piece of a plain text file, as in llama-imatrix."""
+
+DOMAIN_ARGUMENT = "calib_domain"
+"""The key in a request's extra_args that names its domain."""
+
+PLACE_ARGUMENT = "calib_place"
+"""The driver's key there: the request's number, its captured tokens and its prompt's length."""
+
+SCORED_ARGUMENT = "calib_scored"
+"""compare's key there: for each position of the prompt, the int32 ids of tokens to score."""
+
+UNKNOWN_DOMAIN = "unknown"
+OTHER_DOMAINS = "(other)"
+MAX_DOMAINS = 128
+"""The domains that are kept apart. The last one is OTHER_DOMAINS, and takes all the rest."""
+
+DRIVER_KEY = "calib_driver"
+"""Set in the engine's additional_config by our driver, which can replay tokens and join engines."""
+UNFILTERED_KEY = "calib_unfiltered"
+"""Set beside it if no request will use top-k or top-p."""
+
+GIB = 1 << 30
+
+# The engine sizes its memory by these, and so does the plan.
+
+CPU_BATCH_TOKENS = 1024
+"""So that the progress bar moves several times a minute."""
+
+CPU_CACHE_BYTES = GIB
+
+COVARIANCE_SHARES = {True: 0.75, False: 0.5}
+"""Of the spare memory, by whether it is a GPU's. The rest is for the KV cache, or for writing."""
+
+GPU_BUFFER_TOKENS = 16384
+"""Rows that covariance gathers before it updates its sums."""
+
+BUFFER_GROWTH = 4
+"""Memory that saves no pass makes the buffers up to so many times as long, which is faster."""
+
+KEPT_REQUESTS = 2
+"""They grow only while the KV cache keeps room for so many longest requests."""
+
+GRAM_TILE = 128
+
+
+EMPTY_KEY = 2**63 - 1
+"""The key of a slot of the reservoir that holds nothing."""

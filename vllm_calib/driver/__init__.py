@@ -1,1 +1,0 @@
-"""Takes data through the engine, checks the counts, and stores the result."""

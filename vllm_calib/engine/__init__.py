@@ -1,0 +1,1 @@
+"""An engine's life, seen from outside it."""

@@ -1,0 +1,37 @@
+"""What a manifest says of the model and the engine, for requests from anywhere."""
+
+from typing import Any
+
+from vllm_calib.models.config import Config
+from vllm_calib.models.families import family_of
+from vllm_calib.models.files import fingerprint
+from vllm_calib.store.manifest import DataFacts, Facts, Model, RunSettings
+
+
+def describe(config: Any) -> Facts:
+    model = config.model_config
+    family, text = family_of(model.architecture), model.hf_text_config
+    further: dict[str, Any] = fingerprint(
+        model.model, model.revision, config.load_config.download_dir
+    )
+    further |= {key: getattr(text, key) for key in family.recorded_keys if hasattr(text, key)}
+    return Facts(
+        model=Model(
+            name=model.model,
+            architecture=model.architecture,
+            layers=model.get_total_num_hidden_layers(),
+            expert_groups=family.moe.groups(Config(text.to_dict()))[0] if family.moe else 1,
+            **further,
+        ),
+        settings=RunSettings(
+            device=config.device_config.device_type,
+            dtype=str(model.dtype).removeprefix("torch."),
+            quantization=model.quantization,
+            kv_cache_dtype=config.cache_config.cache_dtype,
+            load_format=str(config.load_config.load_format),
+            max_model_len=model.max_model_len,
+            hf_overrides=model.hf_overrides if isinstance(model.hf_overrides, dict) else None,
+        ),
+        data=DataFacts(name="requests", engine=config.instance_id),
+        tokens=0,
+    )

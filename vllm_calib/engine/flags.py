@@ -1,0 +1,35 @@
+"""vLLM's own engine flags, parsed by vLLM."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from vllm_calib.config.settings import Settings
+from vllm_calib.engine.launch import require_platform
+from vllm_calib.errors import CalibError
+
+
+def parse_engine_flags(flags: Sequence[str]) -> dict[str, Any]:
+    """The EngineArgs keywords that the flags change."""
+    if not flags:
+        return {}
+    with Settings(()).exported():  # vLLM picks its platform by the variables
+        return _parsed(flags)
+
+
+def _parsed(flags: Sequence[str]) -> dict[str, Any]:
+    require_platform()
+    from vllm import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    def refuse(message: str) -> NoReturn:
+        raise CalibError(message)
+
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(allow_abbrev=False))
+    parser.error = refuse
+    parser.set_defaults(enforce_eager=None, optimization_level=None)  # the driver has its own
+    given, defaults = vars(parser.parse_args(list(flags))), vars(parser.parse_args([]))
+    if given["model"] != defaults["model"]:
+        raise CalibError("give the model once, as the first argument, without --model")
+    names = (field.name for field in dataclasses.fields(EngineArgs))
+    return {name: given[name] for name in names if name in given and given[name] != defaults[name]}

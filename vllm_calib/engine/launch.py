@@ -1,0 +1,106 @@
+"""What an engine is started with, worked out before any weight loads."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_calib.config.options import Options
+from vllm_calib.config.settings import CPU_FALLBACK, Selection, Settings
+from vllm_calib.engine import inspection
+from vllm_calib.errors import CalibError, one_line
+from vllm_calib.models.gguf_names import require_gguf
+
+SHORTEST_CONTEXT = 2048
+
+
+@dataclass(frozen=True)
+class Launch:
+    model: str
+    arguments: dict[str, Any]
+    """Keywords of vLLM's EngineArgs."""
+    settings: Settings
+
+
+def prepare_launch(
+    model: str, arguments: dict[str, Any], selection: Selection, options: Options
+) -> tuple[Launch, Any]:
+    """Also returns vLLM's configuration of the model."""
+    config = read_model_config(model, arguments)
+    settings = Settings.for_driver(selection, config.is_moe, options)
+    if "imatrix" in settings.capture:
+        require_gguf(config.architecture)
+    return Launch(model, arguments, settings), config
+
+
+def require_platform() -> Any:
+    import vllm.envs
+    from vllm.platforms import current_platform
+
+    if CPU_FALLBACK not in vllm.envs.environment_variables:
+        raise CalibError(f"the vLLM in {vllm.__path__[0]} is not patched: run `vllm-calib doctor`")
+    if current_platform.is_unspecified():
+        raise CalibError(
+            "vLLM found no device. With a GPU, check its driver with nvidia-smi. "
+            "Without one, set VLLM_CALIB_CPU_FALLBACK=1 before vLLM is imported"
+        )
+    return current_platform
+
+
+def read_model_config(model: str, engine_args: dict[str, Any]) -> Any:
+    with Settings(()).exported():  # vLLM picks its platform by the variables
+        require_platform()
+        from vllm import EngineArgs
+
+        with told_as(f"cannot use {model}"), inspection.by_forking():
+            return EngineArgs(model=model, **copy.deepcopy(engine_args)).create_model_config()
+
+
+def load_tokenizer(model_config: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    with told_as(f"cannot load the tokenizer of {model_config.tokenizer}"):
+        return AutoTokenizer.from_pretrained(
+            model_config.tokenizer,
+            revision=model_config.tokenizer_revision,
+            trust_remote_code=model_config.trust_remote_code,
+            token=model_config.hf_token,
+        )
+
+
+def reasoning_config(opens: list[int], closes: list[int]) -> Any:
+    """vLLM would get the tags' ids from its tokenizer, which our engine does not load."""
+    from vllm.config import ReasoningConfig
+
+    config = ReasoningConfig()
+    config._reasoning_start_token_ids, config._reasoning_end_token_ids = opens, closes
+    return config
+
+
+def sized_arguments(model_config: Any, longest: int, given: dict[str, Any]) -> dict[str, Any]:
+    """For requests of up to `longest` tokens."""
+    # A model's full context can need more KV cache than there is. Rounding up keeps the compile
+    # cache's key the same across similar data.
+    context = min(max(1 << longest.bit_length(), SHORTEST_CONTEXT), model_config.max_model_len)
+    text_only = {"language_model_only": True} if model_config.is_multimodal_model else {}
+    return {"max_model_len": context} | text_only | given
+
+
+def marked(arguments: dict[str, Any], key: str) -> dict[str, Any]:
+    """With a mark that the workers can see."""
+    extra = (arguments.get("additional_config") or {}) | {key: True}
+    return arguments | {"additional_config": extra}
+
+
+@contextmanager
+def told_as(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except CalibError:
+        raise
+    except Exception as error:
+        # vLLM's settings are pydantic models, whose errors bury the cause in a dump of the input.
+        details = error.errors() if hasattr(error, "errors") else []
+        causes = [" ".join([*map(str, item["loc"]), *item["msg"].split()]) for item in details]
+        raise CalibError(f"{failure}: {'; '.join(causes) or one_line(error)}") from error

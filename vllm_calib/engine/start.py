@@ -1,0 +1,83 @@
+"""Start and stop vLLM."""
+
+import copy
+import gc
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vllm_calib.config.defaults import CPU_BATCH_TOKENS, DRIVER_KEY
+from vllm_calib.engine import watchdog
+from vllm_calib.engine.launch import Launch, marked, require_platform, told_as
+from vllm_calib.engine.workers import Workers
+from vllm_calib.system import refusals
+
+
+@dataclass(frozen=True)
+class Engine:
+    config: Any
+    core: Any
+    """vLLM's client for its engine core."""
+    inputs: Any
+    workers: Workers
+    llm: Any = None
+    """Data-parallel engines have no vllm.LLM."""
+
+    @classmethod
+    def of(cls, llm: Any) -> "Engine":
+        inner = llm.llm_engine
+        return cls(
+            inner.vllm_config, inner.engine_core, inner.input_processor, Workers.of(llm), llm
+        )
+
+
+def start(launch: Launch) -> Engine:
+    with launch.settings.exported(), refusals.raised_here(), told_as("the engine did not start"):
+        arguments = copy.deepcopy(launch.arguments)  # vLLM writes into the objects among them
+        if require_platform().is_cpu() and arguments.get("enable_chunked_prefill") is not False:
+            arguments.setdefault("max_num_batched_tokens", CPU_BATCH_TOKENS)
+        is_driven = DRIVER_KEY in (arguments.get("additional_config") or {})
+        if is_driven and arguments.get("data_parallel_size", 1) > 1:
+            return _data_parallel(launch.model, arguments)
+        from vllm import LLM
+
+        with _heap_frozen():
+            engine = Engine.of(LLM(launch.model, **arguments))
+    watchdog.watch(engine.core)
+    return engine
+
+
+@contextmanager
+def driven(launch: Launch, background: Executor) -> Iterator[Engine]:
+    """It takes and gives token ids only. It shuts down in the background, which takes seconds."""
+    arguments = marked(launch.arguments, DRIVER_KEY) | {"skip_tokenizer_init": True}
+    with launch.settings.exported():  # an engine in this process goes on reading them
+        engine = start(replace(launch, arguments=arguments))
+        try:
+            yield engine
+        finally:
+            background.submit(engine.core.shutdown)
+
+
+def _data_parallel(model: str, arguments: dict[str, Any]) -> Engine:
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    from vllm_calib.engine.data_parallel import DataParallelCore
+
+    core = DataParallelCore(model, arguments)
+    watchdog.watch(core.client)
+    return Engine(core.config, core, InputProcessor(core.config), Workers(core.call_workers))
+
+
+@contextmanager
+def _heap_frozen() -> Iterator[None]:
+    """A forked engine collects garbage nine times as it starts, each time through all imports."""
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()

@@ -1,0 +1,1 @@
+"""What is known of each model family, and a checkpoint's files. It needs no vLLM."""

@@ -1,0 +1,110 @@
+"""A checkpoint's tensors, and a changed copy of it, one shard at a time."""
+
+import json
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from vllm_calib.errors import CalibError, one_line
+from vllm_calib.models.family import Family
+from vllm_calib.system.atomic import atomic, writing
+
+INDEX = "model.safetensors.index.json"
+WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json")
+DECODER = re.compile(r"((?:model\.|language_model\.)+layers\.(\d+)\.)(.+)")
+
+Change = Callable[[str, Tensor], Iterable[tuple[str, Tensor]]]
+
+
+class Name(NamedTuple):
+    """A tensor of a decoder layer."""
+
+    prefix: str
+    layer: int
+    rest: str
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, config: dict[str, Any], family: Family, layers: int) -> None:
+        self.folder, self.config, self.family, self.layers = folder, config, family, layers
+        self.shards = sorted(self.folder.glob("*.safetensors"))
+        if (self.folder / INDEX).exists():  # some repositories hold the weights in two forms
+            listed = set(json.loads((self.folder / INDEX).read_bytes())["weight_map"].values())
+            self.shards = [self.folder / name for name in sorted(listed)]
+        if not self.shards:
+            raise CalibError(f"{self.folder} has no safetensors files, and no others are read")
+        self.shapes: dict[str, list[int]] = {}
+        for shard in self.shards:
+            with _opened(shard) as file:
+                names = file.keys()
+                self.shapes |= {name: file.get_slice(name).get_shape() for name in names}
+
+    def parse(self, name: str) -> Name | None:
+        match = DECODER.fullmatch(name)
+        if match is None or int(match[2]) >= self.layers:
+            return None
+        return Name(match[1], int(match[2]), match[3])
+
+    def is_for_drafts(self, name: str) -> bool:
+        """Layers for multi-token prediction never run, so they have no statistics."""
+        is_past_the_end = bool(DECODER.fullmatch(name) and not self.parse(name))
+        return is_past_the_end or name.startswith(self.family.draft_prefixes)
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for shard in self.shards:
+            yield from _tensors_of(shard)
+
+    def rewrite(self, target: Path, change: Change, documents: dict[str, Any]) -> None:
+        """Write the folder `target`, with these JSON files and copies of the small files."""
+        with writing(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(target) as folder:
+            folder.mkdir()
+            for path in self.folder.iterdir():
+                if path.is_file() and not path.name.endswith(WEIGHTS):
+                    shutil.copyfile(path, folder / path.name)
+            places: dict[str, str] = {}
+            size = 0
+            for shard in self.shards:
+                changed = {
+                    name: tensor.contiguous()
+                    for old in _tensors_of(shard)
+                    for name, tensor in change(*old)
+                }
+                if changed:
+                    _save(changed, folder / shard.name)
+                places |= dict.fromkeys(changed, shard.name)
+                size += sum(tensor.nbytes for tensor in changed.values())
+                del changed
+            index = {"metadata": {"total_size": size}, "weight_map": places}
+            for name, document in (documents | {INDEX: index}).items():
+                (folder / name).write_text(json.dumps(document, indent=2) + "\n")
+
+
+@contextmanager
+def _opened(shard: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(shard, "pt") as file:
+            yield file
+    except (OSError, safetensors.SafetensorError) as error:
+        raise CalibError(f"cannot read {shard}: {one_line(error)}") from error
+
+
+def _tensors_of(shard: Path) -> Iterator[tuple[str, Tensor]]:
+    with _opened(shard) as file:
+        names = file.keys()
+        yield from ((name, file.get_tensor(name)) for name in names)
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        safetensors.torch.save_file(tensors, path, {"format": "pt"})
+    except safetensors.SafetensorError as error:  # how it reports a failed write
+        raise OSError(one_line(error)) from error

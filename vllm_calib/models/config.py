@@ -1,0 +1,82 @@
+"""A model's config.json, read with checks."""
+
+from typing import Any, NamedTuple
+
+from vllm_calib.errors import CalibError
+
+
+def text_part(config: dict[str, Any]) -> dict[str, Any]:
+    """That of the language model, which a multimodal model wraps."""
+    text = config.get("text_config") or config
+    if not isinstance(text, dict):
+        raise CalibError("config.json has a text_config that is no object")
+    return text
+
+
+def architecture_of(config: dict[str, Any]) -> str:
+    names = config.get("architectures")
+    return str(names[0]) if names and isinstance(names, list) else "?"
+
+
+def is_multimodal(config: dict[str, Any]) -> bool:
+    return bool({"text_config", "vision_config"} & set(config))
+
+
+class Config:
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.text = text_part(config)
+
+    @property
+    def hidden(self) -> int:
+        return self.needed("hidden_size", "n_embd", "d_model")
+
+    @property
+    def heads(self) -> int:
+        return self.needed("num_attention_heads", "n_head", "n_heads")
+
+    @property
+    def cache_heads(self) -> int:
+        return self.size("num_key_value_heads") or self.heads
+
+    def layer_type(self, index: int) -> str | None:
+        kinds = self.text.get("layer_types")
+        return kinds[index] if isinstance(kinds, list) and index < len(kinds) else None
+
+    def size(self, *keys: str, layer: int = 0) -> int:
+        """By the first of these names that the config has. Some give a list, by layer."""
+        for key in keys:
+            value = self.text.get(key)
+            if isinstance(value, list) and layer < len(value):
+                value = value[layer]
+            if value is None:
+                continue
+            if not isinstance(value, int) or not 0 <= value < 1 << 40:
+                raise CalibError(f"config.json has {key} = {value!r:.40}, which is no size")
+            return value
+        return 0
+
+    def needed(self, *keys: str, layer: int = 0) -> int:
+        if size := self.size(*keys, layer=layer):
+            return size
+        raise CalibError(f"config.json has no {keys[0]}, so its size is unknown")
+
+
+class Quantization(NamedTuple):
+    method: str | None
+    bits: float | None
+    is_fp8: bool = False
+
+    @classmethod
+    def of(cls, config: dict[str, Any], asked: str | None) -> "Quantization":
+        stored = config.get("quantization_config") or {}
+        if not isinstance(stored, dict):
+            raise CalibError("config.json has a quantization_config that is no object")
+        if not (method := stored.get("quant_method") or asked):
+            return cls(None, None)
+        named = f"{method} {stored.get('quant_algo')} {stored.get('format')}".lower()
+        if "fp8" in named.replace("_", " ").split() or "float-quantized" in named:
+            return cls(method, 8, is_fp8=True)
+        schemes = [stored, *(stored.get("config_groups") or {}).values()]
+        sizes = (s.get("bits") or (s.get("weights") or {}).get("num_bits") for s in schemes)
+        bits = min(filter(None, sizes), default=4)
+        return cls(method, bits + 0.25)  # with the scales of its groups

@@ -1,0 +1,48 @@
+"""DeepSeek-V2 and V3: latent attention, and a router that chooses among groups."""
+
+from vllm_calib.models.config import Config
+from vllm_calib.models.family import FUSED, Family, Gguf, Moe
+from vllm_calib.models.layers import Layer, Matrix, full_attention, mlp
+
+
+def latent_attention(config: Config, index: int) -> Layer:
+    if not config.size("kv_lora_rank"):
+        return full_attention(config, index)
+    keys = "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"
+    latent, rotary, plain, value = map(config.needed, keys)
+    hidden, heads = config.hidden, config.heads
+    queries = (heads * (plain + rotary),)
+    if rank := config.size("q_lora_rank"):
+        first = [Matrix(hidden, (rank, latent + rotary), "whole"), Matrix(rank, queries)]
+    else:
+        first = [Matrix(hidden, (latent + rotary,), "whole"), Matrix(hidden, queries)]
+    rest = [Matrix(latent, (heads * (plain + value),)), Matrix(heads * value, (hidden,))]
+    return Layer(first + rest, cached=latent + rotary, queries=heads * plain)
+
+
+def _is_in(config: Config, index: int) -> bool:
+    every = config.size("moe_layer_freq", layer=index) or 1
+    return index >= config.size("first_k_dense_replace") and not index % every
+
+
+def _shared(config: Config, index: int) -> list[Matrix]:
+    number = config.size("n_shared_experts", layer=index)
+    return mlp(config, number * config.size("moe_intermediate_size", layer=index))
+
+
+MOE = Moe(
+    count_keys=("n_routed_experts", "num_local_experts", "num_experts"),
+    group_keys=("n_group", "topk_group"),
+    is_in=_is_in,
+    shared=_shared,
+)
+DEEPSEEK = Family(
+    ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM"),
+    # kv_b_proj's other half is k_b_proj, a site of its own. This one reads each head's attention
+    # over the latents, which vLLM's prefill never forms.
+    Gguf("DEEPSEEK2", uncovered={"kv_b_proj": "attn_v_b"}),
+    MOE,
+    latent_attention,
+    FUSED | {"fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa")},
+    draft_keys=("num_nextn_predict_layers",),
+)

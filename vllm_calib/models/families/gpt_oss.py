@@ -1,0 +1,15 @@
+"""gpt-oss."""
+
+from vllm_calib.models.family import Family, Gguf, Moe
+
+GPT_OSS = Family(
+    ("GptOssForCausalLM",),
+    Gguf("GPT_OSS", {".attn.": ".self_attn."}),
+    Moe(
+        count_keys=("num_local_experts", "num_experts"),
+        top_k_keys=("num_experts_per_tok", "experts_per_token"),
+        routers=("router.",),
+    ),
+    on_every_stage=("embedding", "head"),
+    no_fp8="vLLM 0.21.0 does not load gpt-oss from compressed-tensors",
+)

@@ -1,0 +1,13 @@
+"""Mistral and Mixtral."""
+
+from vllm_calib.models.family import Family, Gguf, Moe
+
+NUMBERED = {"w1": "gate_up_proj", "w3": "gate_up_proj", "w2": "down_proj"}
+MISTRAL = Family(("MistralForCausalLM",), Gguf("LLAMA"))
+MIXTRAL = Family(
+    ("MixtralForCausalLM",),
+    Gguf("LLAMA", {".block_sparse_moe.": ".mlp."}),
+    Moe(count_keys=("num_local_experts", "num_experts"), aliases=NUMBERED),
+    on_every_stage=("embedding", "head"),
+    keeps_attention_on_gaudi=True,
+)

@@ -1,0 +1,84 @@
+"""Qwen2 and Qwen3, and the hybrids with linear attention: Qwen3-Next and Qwen3.5."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from vllm_calib.models.config import Config
+from vllm_calib.models.family import FUSED, Family, Gguf, Moe
+from vllm_calib.models.layers import Layer, Matrix, full_attention, mlp
+
+HEAD_KEYS = "linear_num_key_heads", "linear_num_value_heads"
+
+
+def hybrid_attention(config: Config, index: int) -> Layer:
+    kind, interval = config.layer_type(index), config.size("full_attention_interval")
+    if not (kind == "linear_attention" or (kind is None and interval and (index + 1) % interval)):
+        is_gated = config.text.get("attn_output_gate", "linear_key_head_dim" in config.text)
+        return full_attention(config, index, is_gated)
+    key_size, key_heads, heads = map(config.needed, ("linear_key_head_dim", *HEAD_KEYS))
+    keys, values = key_size * key_heads, heads * config.needed("linear_value_head_dim")
+    matrices = [
+        Matrix(config.hidden, (2 * keys + values, values)),
+        Matrix(config.hidden, (heads, heads)),
+        Matrix(values, (config.hidden,)),
+    ]
+    history = (config.size("linear_conv_kernel_dim") or 4) - 1
+    return Layer(matrices, state=key_size * values + history * (2 * keys + values))
+
+
+def _is_in(config: Config, index: int) -> bool:
+    dense, every = config.text.get("mlp_only_layers"), config.size("decoder_sparse_step") or 1
+    return not (isinstance(dense, list) and index in dense) and not (index + 1) % every
+
+
+def _shared(config: Config, index: int) -> list[Matrix]:
+    width = config.size("shared_expert_intermediate_size")
+    return [*mlp(config, width), Matrix(config.hidden, (1,), "router")] if width else []
+
+
+def _heads_by_turns(site: str, sums: Any, recorded: Mapping[str, Any]) -> Any:
+    """Qwen3.5's value heads are grouped by key head, and llama.cpp's take turns."""
+    if not site.endswith(".linear_attn.out_proj"):
+        return sums
+    keys, values = (recorded[key] for key in HEAD_KEYS)
+    return sums.reshape(keys, values // keys, -1).swapaxes(0, 1).reshape(sums.shape)
+
+
+MOE = Moe(
+    count_keys=("num_experts", "num_local_experts"),
+    is_in=_is_in,
+    shared=_shared,
+    unstacked={
+        "mlp.experts.gate_up_proj": ("mlp", "gate_proj", "up_proj"),
+        "mlp.experts.down_proj": ("mlp", "down_proj"),
+    },
+)
+QWEN2 = Family(("Qwen2ForCausalLM",), Gguf("QWEN2"))
+QWEN3 = Family(("Qwen3ForCausalLM",), Gguf("QWEN3"))
+QWEN2_MOE = Family(
+    ("Qwen2MoeForCausalLM",),
+    Gguf("QWEN2MOE"),
+    MOE,
+    on_every_stage=("embedding", "head"),
+)
+QWEN3_MOE = replace(QWEN2_MOE, architectures=("Qwen3MoeForCausalLM",), gguf=Gguf("QWEN3MOE"))
+QWEN3_NEXT = Family(
+    ("Qwen3NextForCausalLM",),
+    Gguf("QWEN3NEXT"),
+    MOE,
+    hybrid_attention,
+    FUSED | {"in_proj_qkvz": ("in_proj_qkv", "in_proj_z")},
+    uncalled=(".conv1d",),
+    draft_keys=("num_nextn_predict_layers", "mtp_num_hidden_layers"),
+    draft_prefixes=("mtp.",),
+    recorded_keys=HEAD_KEYS,
+    on_every_stage=("embedding", "head"),
+)
+QWEN3_5_MOE = replace(
+    QWEN3_NEXT,
+    architectures=("Qwen3_5MoeForConditionalGeneration",),
+    gguf=Gguf("QWEN35MOE", reordered=_heads_by_turns),
+    fused={**QWEN3_NEXT.fused, "in_proj_ba": ("in_proj_b", "in_proj_a")},
+    on_every_stage=("embedding",),
+)

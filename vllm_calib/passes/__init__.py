@@ -1,0 +1,1 @@
+"""What a user asks for: the public functions, and the work behind the commands."""

@@ -1,0 +1,119 @@
+"""How far other models' predictions are from one model's. See docs/shrink/comparing.md."""
+
+import sys
+import tempfile
+from collections.abc import Sequence
+from itertools import islice, zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from vllm_calib.data.files import Data, Source
+from vllm_calib.data.spool import Spool
+from vllm_calib.engine.feed import EngineFeed, Scoring
+from vllm_calib.engine.flags import parse_engine_flags
+from vllm_calib.engine.launch import load_tokenizer, read_model_config, sized_arguments
+from vllm_calib.engine.start import Engine
+from vllm_calib.errors import CalibError
+from vllm_calib.models.files import require_model
+from vllm_calib.passes.calibrator import OF_THE_CHECKPOINT, Calibrator
+from vllm_calib.passes.divergence import Sums, prompt_sums, summarized
+from vllm_calib.passes.prompts import tokenized
+from vllm_calib.system.atomic import writing
+
+STEP_TOKENS = 2048
+"""vLLM reserves no memory for a step's log-probabilities, which take 8 bytes a token and word."""
+IN_FLIGHT = 1 << 24
+"""Log-probabilities of the requests that the engine holds at a time."""
+
+
+def compare(
+    models: Sequence[str], source: Source, text_window: int, top_k: int, engine_flags: Sequence[str]
+) -> dict[str, Any]:
+    """A candidate that cannot be scored gets an `error` in place of its figures."""
+    data = Data(source)
+    given = parse_engine_flags(engine_flags)
+    configs = _comparable(models, given, data.ids_only)
+    vocabulary, shortest = configs[0].get_vocab_size(), min(configs, key=lambda c: c.max_model_len)
+    top_k = min(top_k or vocabulary, vocabulary)
+    folder, context = Path(tempfile.gettempdir()), shortest.max_model_len
+    spool = tokenized(data, configs[0], folder, text_window, context=context, fewest_tokens=2).spool
+    if not spool.count:
+        raise CalibError(f"{data.name} has no row of two tokens or more")
+
+    arguments = {"enforce_eager": True, "max_num_batched_tokens": STEP_TOKENS} | given
+    arguments |= {"skip_tokenizer_init": True, "max_logprobs": -1, "enable_prefix_caching": False}
+    arguments = sized_arguments(shortest, spool.longest, arguments)
+    rows = []
+    with (
+        Calibrator(models[0], capture=(), max_layer=-1, **arguments) as live,
+        tempfile.TemporaryDirectory(prefix="vllm-calib-") as scratch,
+    ):
+        shape = spool.tokens - spool.count, top_k + 1
+        scorer = Scorer(spool, shape, top_k == vocabulary, Path(scratch))
+        first = scorer.score(live, is_first=True)
+        rows.append({"model": models[0]} | summarized(first, None))
+        for model in models[1:]:
+            try:
+                live.swap(model)
+                rows.append({"model": model} | summarized(scorer.score(live, False), first))
+            except CalibError as error:
+                print(f"{model}: {error}", file=sys.stderr)
+                rows.append({"model": model, "error": str(error)})
+    facts = {"name": data.name, "sha256": data.sha256, "prompts": spool.count}
+    facts |= {"scored_tokens": shape[0], "truncated_rows": spool.truncated}
+    return {"data": facts, "kl_top_k": None if scorer.is_whole else top_k, "models": rows}
+
+
+def _comparable(models: Sequence[str], given: dict[str, Any], ids_only: bool) -> list[Any]:
+    """Their configurations, once it is clear that a token id means the same to all."""
+    common = {name: value for name, value in given.items() if name not in OF_THE_CHECKPOINT}
+    configs, words = [], []
+    for model, arguments in zip(models, [given, *[common] * len(models)], strict=False):
+        require_model(model, arguments)
+        configs.append(read_model_config(model, arguments))
+        try:
+            words.append(load_tokenizer(configs[-1]).get_vocab())
+        except CalibError:
+            if not (ids_only or words):
+                raise
+        if configs[-1].get_vocab_size() != configs[0].get_vocab_size() or words[-1:] != words[:1]:
+            raise CalibError(f"{model} and {models[0]} have different vocabularies")
+    return configs
+
+
+class Scorer:
+    """Keeps the first model's log-probabilities on disk: the next token's, then its top k."""
+
+    def __init__(self, spool: Spool, shape: tuple[int, int], is_whole: bool, folder: Path) -> None:
+        self.spool, self.top_k, self.is_whole, self.folder = spool, shape[1] - 1, is_whole, folder
+        self.tokens = shape[0]
+
+    def score(self, live: Calibrator, is_first: bool) -> list[Sums]:
+        sums, prompts, feed = [], iter(self.spool), EngineFeed(Engine.of(live.llm))
+        batch_size = max(IN_FLIGHT // (self.spool.longest * self.top_k), 1)
+        with (
+            writing(self.folder),
+            (self.folder / "first").open("wb" if is_first else "rb") as file,
+            tqdm(total=self.tokens, desc=live.model, unit="tok", smoothing=0) as bar,
+        ):
+            while batch := list(islice(prompts, batch_size)):
+                firsts = [] if is_first else [(np.load(file), np.load(file)) for _ in batch]
+                chosen = [ids[:, 1:].tobytes() for ids, _ in firsts]
+                asked = zip_longest(batch, chosen)
+                found = {}
+                for index, output in feed.read((p, "", Scoring(self.top_k, c)) for p, c in asked):
+                    assert output.scores is not None
+                    found[index] = output.scores
+                    bar.update(len(output.scores[0]))
+                for index, (ids, logprobs) in sorted(found.items()):
+                    if np.isnan(logprobs).any() or np.isinf(logprobs[:, 0]).any():
+                        raise CalibError(f"{live.model} predicts NaN or infinity")
+                    if is_first:
+                        np.save(file, ids)
+                        np.save(file, logprobs)
+                    first = None if is_first else firsts[index][1]
+                    sums.append(prompt_sums(logprobs, first, self.is_whole))
+        return sums

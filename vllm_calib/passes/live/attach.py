@@ -1,0 +1,18 @@
+"""The model runner's way in, for capture and for its recording."""
+
+from typing import Any
+
+from vllm_calib.capture import process
+from vllm_calib.capture.attach import start_session
+from vllm_calib.system.refusals import passed_on
+
+
+def attach_capture(runner: Any) -> Any:
+    """Called once the weights are loaded, and before any forward pass. A Session, or None."""
+    with passed_on():
+        session = start_session(runner)
+        if session and session.settings.options.output_dir and process.is_alone(session.config):
+            from vllm_calib.passes.live.in_worker import WorkerRecorder
+
+            WorkerRecorder(session)
+        return session

@@ -1,0 +1,59 @@
+"""The engine core's part in recording. With several workers, it makes the commits."""
+
+import threading
+import time
+from functools import partial
+from typing import Any
+
+from vllm_calib.capture import calls, process
+from vllm_calib.capture.engine_core import call_workers, end_with_driver
+from vllm_calib.capture.overrides import exits
+from vllm_calib.config.settings import Settings
+
+
+def engine_started(core: Any) -> None:
+    end_with_driver()
+    if exits.is_recording() and not process.is_alone(core.vllm_config):
+        core.calib_recorder = EngineRecorder(core)
+
+
+def engine_woken(core: Any) -> None:
+    if recorder := getattr(core, "calib_recorder", None):
+        recorder.commit_if_due()
+
+
+def engine_ending(core: Any) -> None:
+    if recorder := getattr(core, "calib_recorder", None):
+        recorder.close()
+    elif core is not None and exits.is_recording():
+        call_workers(core, calls.plain(calls.Close()))
+
+
+class EngineRecorder:
+    """Only the core can stop all workers after the same step. So it commits, in its own loop."""
+
+    def __init__(self, core: Any) -> None:
+        from vllm.v1.engine import EngineCoreRequestType
+
+        from vllm_calib.engine.workers import Workers
+        from vllm_calib.passes.live.recorder import Recorder
+
+        workers = Workers(partial(call_workers, core))
+
+        def wake_often() -> None:
+            while not self.recorder.closed.wait(self.recorder.interval):
+                core.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
+
+        self.recorder = Recorder(workers, core.vllm_config, Settings.from_environment())
+        self.due = 0.0
+        # Ctrl-C reaches the workers too. They end when the core tells them.
+        workers.call(calls.Shield(True))
+        threading.Thread(target=wake_often, name="calib-commit", daemon=True).start()
+
+    def commit_if_due(self) -> None:
+        if time.monotonic() >= self.due:
+            pause = self.recorder.commit()
+            self.due = time.monotonic() + pause
+
+    def close(self) -> None:
+        self.recorder.close()

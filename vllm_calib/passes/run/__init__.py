@@ -1,0 +1,1 @@
+"""`vllm-calib run`: all the data through a model, with checkpoints."""

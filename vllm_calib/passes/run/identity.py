@@ -1,0 +1,69 @@
+"""All that decides a run's results. A run resumes only where none of it has changed."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from vllm_calib.data.spool import Spool
+from vllm_calib.engine.launch import Launch
+from vllm_calib.errors import CalibError
+from vllm_calib.models.files import fingerprint
+from vllm_calib.passes.run.job import Job
+from vllm_calib.store.manifest import Facts, Identity
+from vllm_calib.store.run import Run
+
+ENGINE_SETTINGS = ("kv_cache_dtype", "load_format", "hf_overrides", "logprobs_mode")
+WORDS = {
+    "architecture": "the model's architecture",
+    "config_sha256": "the model's config.json",
+    "weights_sample_sha256": "the model's weights",
+    "stop_tokens": "the model's stop tokens",
+    "prompts_sha256": "the data, or how it is tokenized",
+}
+
+
+def identify(job: Job, launch: Launch, config: Any, spool: Spool) -> Identity:
+    """What is known before the engine starts."""
+    settings, arguments = launch.settings, launch.arguments
+    flags = asdict(job.generation) | settings.options.recorded(settings.capture)
+    flags |= {name: arguments.get(name) or None for name in ENGINE_SETTINGS}
+    flags |= {
+        "capture": ",".join(settings.capture),
+        "max_layer": settings.last_layer(config.get_total_num_hidden_layers()),
+        "dtype": str(config.dtype).removeprefix("torch."),
+        "quantization": config.quantization,
+        "max_model_len": config.max_model_len,
+        "text_window": job.text_window,
+    }
+    if job.replicas is not None and arguments.get("dtype", "auto") == "auto":
+        del flags["dtype"]  # it depends on their devices, which this host may lack
+    found = Identity(architecture=config.architecture, prompts_sha256=spool.sha256)
+    if Path(job.model).exists():  # a hub's files may not be here until the engine has started
+        found.assign(fingerprint(job.model, None, None))
+    if job.generation.max_new_tokens:
+        found.stop_tokens = config.try_get_generation_config().get("eos_token_id")
+    flags = json.loads(json.dumps(flags, default=repr))
+    found.assign({f"--{name.replace('_', '-')}": value for name, value in flags.items()})
+    return found
+
+
+def completed(early: Identity, facts: Facts) -> Identity:
+    """With what only the started engine could say."""
+    found = Identity(
+        config_sha256=facts.model.config_sha256,
+        weights_sample_sha256=facts.model.weights_sample_sha256,
+    )
+    found.assign({"--dtype": facts.settings.dtype} | early.model_dump(exclude_unset=True))
+    return found
+
+
+def require_same(identity: Identity, run: Run) -> None:
+    if run.facts.identity is None:
+        raise CalibError(f"{run.path} already exists, and is not a run that can be resumed")
+    before, now = run.facts.identity.model_dump(), identity.model_dump(exclude_unset=True)
+    for name in sorted(now, key="prompts_sha256".__eq__):  # the rest can change the data's tokens
+        if (was := before.get(name)) != now[name]:
+            change = f"{name} was {was}, and is now {now[name]}"
+            change = f"{WORDS[name]} changed" if name in WORDS else change
+            raise CalibError(f"cannot resume {run.path}: {change}")

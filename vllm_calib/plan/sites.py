@@ -1,0 +1,40 @@
+"""The sites that a model has for each source, from which a statistic's size follows."""
+
+from collections.abc import Iterator, Sequence
+from math import ceil
+from typing import NamedTuple
+
+from vllm_calib.models.layers import Layer
+from vllm_calib.statistics.fields import Axis, Source
+
+
+class Site(NamedTuple):
+    source: Source
+    experts: int
+    width: int
+
+    @property
+    def lengths(self) -> dict[Axis, int]:
+        triangle = self.width * (self.width + 1) // 2
+        return {"sink": 2, "expert": self.experts, "column": self.width, "triangle": triangle}
+
+
+def sites_of(
+    layers: Sequence[Layer], hidden: int, has_head: bool, tensors: int = 1, expert_ranks: int = 1
+) -> Iterator[Site]:
+    """The first rank's share, where so many divide the dense columns and the experts."""
+    for layer in layers:
+        for width in filter(None, [layer.queries, *(matrix.inputs for matrix in layer.matrices)]):
+            yield Site("inputs", 1, ceil(width / tensors))
+        if layer.cached:
+            yield Site("cache", 1, ceil(layer.cached / tensors))
+        if experts := layer.experts:
+            owned = ceil(experts.number / expert_ranks)
+            yield Site("router", experts.number, hidden)
+            yield Site("inputs", owned, hidden)
+            yield Site("inputs", owned, experts.width)
+            yield Site("expert inputs", owned, hidden)
+            yield Site("expert outputs", owned, hidden)
+            yield Site("block outputs", 1, hidden)
+    if has_head:
+        yield Site("inputs", 1, ceil(hidden / tensors))

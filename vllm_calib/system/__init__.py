@@ -1,0 +1,1 @@
+"""The machine: its GPUs, its files and its signals."""
