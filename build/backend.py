@@ -12,6 +12,7 @@ SOURCES = [
     "NOTICE",
     "README.md",
     "pyproject.toml",
+    "setup.py",
     "build/*.py",
     "build/card.md",
     "patches/*",

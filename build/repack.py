@@ -21,7 +21,7 @@ UPSTREAM_DIST_INFO = f"vllm-{upstream.VERSION}.dist-info"
 # Section 4(b) of the Apache licence asks for this in each changed file.
 CHANGE_NOTICE = b"\n# Modified by vllm-calib. See NOTICE in this distribution's licence folder.\n"
 COMMANDS = """vllm-calib = vllm_calib.cli:main
-build_self_traces_calib_vllm = vllm_calib.self_traces:main
+build_self_traces_calib_vllm = vllm_calib.cli.self_traces:main
 """
 # pyproject.toml repeats these, for uv's cache.
 PACKAGE_FILES = [f"vllm_calib/**/*.{ending}" for ending in ("py", "json", "html", "css", "js")]
@@ -35,6 +35,7 @@ REQUIREMENTS = [
     "ml_dtypes",
     "nvidia-ml-py",
     "pyarrow",
+    "pydantic>=2",
     "safetensors",
 ]
 RAY_EXTRA = b'\nProvides-Extra: ray\nRequires-Dist: ray>=2.48; extra == "ray"'
