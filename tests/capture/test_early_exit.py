@@ -1,5 +1,7 @@
 """A model that is cut after a layer."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -64,6 +66,8 @@ def test_a_model_that_nothing_here_knows(model_type, more, tmp_path, variables):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **COMMON, **more)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    saved = tmp_path / "model/config.json"  # with the published names, which vLLM reads
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | more))
     found = {}
     for last in -1, 1:
         variables({"VLLM_CALIB_MAX_LAYER": last, "VLLM_CALIB_CAPTURE_ABSMAX": 1})
