@@ -136,7 +136,7 @@ def test_what_is_published_sets_up_a_host(wheel, context, sdist, hub, tmp_path):
     [
         ("model.safetensors", "hf_test", "of no release"),
         pytest.param(f"vllm-{__version__}.patch", "hf_test", "already has"),
-        pytest.param("README.md", "hf_wrong", "401"),
+        pytest.param("vllm-0.21.0+calib.1.patch", "hf_wrong", "401"),
     ],
 )
 def test_publishing_harms_no_repo(held, token, cause, wheel, hub):

@@ -50,8 +50,7 @@ def test_sums_beyond_float16_widen_the_sidecar(tiny, data, tmp_path, capfd):
     loud = oracle.load(tiny("qwen3_moe")).float()
     loud.model.layers[2].post_attention_layernorm.weight.data[5] = 200
     loud.model.layers[2].mlp.gate.weight.data[:, 5] = 0
-    for expert in loud.model.layers[2].mlp.experts:
-        expert.gate_proj.weight.data[:, 5] = expert.up_proj.weight.data[:, 5] = 0
+    loud.model.layers[2].mlp.experts.gate_up_proj.data[..., 5] = 0
     loud.save_pretrained(tmp_path / "model")
     calibrate(tmp_path / "model", data, tmp_path / "run", capture="input-covariance")
     assert "covariance.pt is float32, since the sums of model.layers.2" in capfd.readouterr().err

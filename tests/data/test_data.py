@@ -62,14 +62,15 @@ def ids(path, tokenizer, **keywords):
 )
 def test_a_prompt_goes_through_the_chat_template(row, messages, tools, tokenizer, tmp_path):
     (prompt,) = encode(write_jsonl(tmp_path / "a.jsonl", [row]), tokenizer)
-    expected = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True)
+    how = {"tools": tools, "add_generation_prompt": True}
+    expected = tokenizer.apply_chat_template(messages, **how)["input_ids"]
     assert (prompt.ids.tolist(), prompt.new_tokens) == (expected, 5)
 
 
 def test_a_whole_conversation_is_read_as_it_stands(tokenizer, tmp_path):
     rows = [{"prompt": "ignored", "messages": [USER, ANSWER]}]
     (prompt,) = encode(write_jsonl(tmp_path / "a.jsonl", rows), tokenizer)
-    assert prompt.ids.tolist() == tokenizer.apply_chat_template([USER, ANSWER])
+    assert prompt.ids.tolist() == tokenizer.apply_chat_template([USER, ANSWER])["input_ids"]
     assert prompt.new_tokens == 0
 
 

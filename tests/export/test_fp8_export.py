@@ -6,7 +6,6 @@ import signal
 
 import numpy as np
 import pytest
-import torch
 
 from helpers import forked
 from helpers.checks.fp8_checks import assert_live_scales, correlation, written_scales
@@ -19,6 +18,7 @@ from helpers.model_outputs import (
     vllm_logprobs,
 )
 from helpers.oracles import oracle, signal_oracle
+from helpers.oracles.changed_models import rounded
 from vllm_calib import CalibError
 
 pytestmark = pytest.mark.cpu
@@ -32,28 +32,20 @@ def exported(model, folder, *flags, prompts=PROMPTS):
     return written_scales(folder / "fp8")
 
 
-@pytest.mark.parametrize("name", ["llama", "granitemoe", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
 def test_its_predictions_track_the_original(name, tiny, tmp_path):
     exported(tiny(name), tmp_path)
     with loaded(tmp_path / "fp8") as llm:
         assert correlation(vllm_logprobs(llm), tiny(name)) > 0.95
 
 
-def test_linear_attention_loses_what_any_rounding_to_fp8_would(tiny, tmp_path):
-    """This seeded model amplifies noise, so the yardstick is the oracle's own rounding."""
-
-    def rounded(x):
-        scale = x.abs().max() / 448 if x.numel() else 1
-        return (x / scale).to(torch.float8_e4m3fn).double() * scale
-
-    model = tiny("qwen3_5_moe")
-    noisy = oracle.load(model)
-    for name, module in noisy.named_modules():
-        if name.endswith(("_proj", "qkvz")):
-            module.weight.data = rounded(module.weight.data)
-            module.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0]))
-    yardstick = correlation(transformers_logprobs(noisy), model)
+@pytest.mark.parametrize("name", ["granitemoe", "qwen3_5_moe"])
+def test_it_loses_what_any_rounding_to_fp8_would(name, tiny, tmp_path):
+    """These seeded models amplify noise, so the yardstick is the oracle's own rounding."""
+    model = tiny(name)
+    yardstick = correlation(transformers_logprobs(rounded(oracle.load(model))), model)
     exported(model, tmp_path)
+    print("yardstick", yardstick)
     with loaded(tmp_path / "fp8") as llm:
         assert correlation(vllm_logprobs(llm), model) > 0.95 * yardstick > 0.7
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -38,20 +39,24 @@ AS_LLAMA_CPP_NEEDS = {
 }
 
 
+@cache
+def granites_tokenizer():
+    return Path(snapshot_download(GRANITE, allow_patterns=[*TOKENIZER_FILES, "config.json"]))
+
+
 def tiny_checkpoint(name, folder):
     """With granite's tokenizer, since the converter takes only tokenizers that it knows."""
-    tokenizer = Path(snapshot_download(GRANITE, allow_patterns=TOKENIZER_FILES))
     changes = {"vocab_size": 49155, "num_hidden_layers": 2} | AS_LLAMA_CPP_NEEDS.get(name, {})
     tiny_models.save(name, folder, **changes)
     for file in TOKENIZER_FILES:
-        shutil.copy(tokenizer / file, folder)
+        shutil.copy(granites_tokenizer() / file, folder)
     return folder
 
 
-def write_text(model, path):
+def write_text(path):
     """A text of exactly the tokens that llama-imatrix will read: it drops a last short window."""
     rows = map(json.loads, (ROOT / "examples" / "corpus.jsonl").read_text().splitlines())
-    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer = AutoTokenizer.from_pretrained(granites_tokenizer())
     ids = tokenizer.encode("\n\n".join(row.get("text", "") for row in rows))[: WINDOW * WINDOWS]
     path.write_text(tokenizer.decode(ids))
     assert tokenizer.encode(path.read_text()) == ids
@@ -59,12 +64,14 @@ def write_text(model, path):
 
 
 def assert_agrees_with_llama_imatrix(model, folder):
-    text = write_text(model, folder / "text.txt")
+    text = write_text(folder / "text.txt")
     gguf = llama_cpp.convert(model, folder / "model.gguf")
     flags = "-c", WINDOW, "-b", WINDOW, "--process-output", "--no-ppl", "--no-escape"
     flags += "-ctk", "f32", "-ctv", "f32", "-fa", "off"  # its attention is float16 by default
     llama_cpp.imatrix("-m", gguf, "-f", text, "-o", folder / "theirs.gguf", *flags)
-    run = calibrate(model, text, folder / "run", text_window=WINDOW)
+    # Transformers would split the text by the rules of the tiny model's family.
+    tokenizer = str(granites_tokenizer())
+    run = calibrate(model, text, folder / "run", text_window=WINDOW, tokenizer=tokenizer)
 
     ours, theirs = read_gguf(folder / "run/calib.imatrix.gguf"), read_gguf(folder / "theirs.gguf")
     tensors = {tensor.name: tensor.shape for tensor in GGUFReader(gguf).tensors}

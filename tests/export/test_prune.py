@@ -21,6 +21,7 @@ from helpers.model_outputs import (
     vllm_logprobs,
 )
 from helpers.oracles import oracle, signal_oracle
+from helpers.oracles.changed_models import barred
 
 pytestmark = pytest.mark.cpu
 
@@ -35,24 +36,6 @@ def pruned(run, out, *flags, ratio=0.25):
     return {int(k): v for k, v in json.loads((out / "pruning.json").read_text())["layers"].items()}
 
 
-def barred(model, layers):
-    """The original model, whose routers can no longer choose the removed experts."""
-    for index, choice in layers.items():
-        layer, removed = model.model.layers[index], choice["removed"]
-        block = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
-        router = getattr(block, "gate", None) or block.router
-        if hasattr(router, "e_score_correction_bias"):
-            router.e_score_correction_bias[removed] = -100
-        elif getattr(router, "bias", None) is not None:
-            router.bias.data[removed] = -1e4
-        else:
-            bar = torch.tensor(removed)
-            getattr(router, "layer", router).register_forward_hook(
-                lambda _, __, logits, bar=bar: logits.index_fill(-1, bar, -torch.inf)
-            )
-    return model
-
-
 @pytest.mark.parametrize(
     "name", ["qwen3_moe", "granitemoe", "gpt_oss", "deepseek_v3", "qwen3_5_moe"]
 )
@@ -61,9 +44,8 @@ def test_it_computes_what_the_original_would_without_those_experts(name, runs, t
     assert all(len(c["kept"]) == 12 and c["kept"] == sorted(c["kept"]) for c in layers.values())
     expected = transformers_logprobs(barred(oracle.load(tiny(name)), layers))
     assert abs(expected - transformers_logprobs(oracle.load(tiny(name)))).max() > 0.1
-    if name != "qwen3_5_moe":  # which this Transformers lacks
-        found = transformers_logprobs(oracle.load(tmp_path / "out"))
-        np.testing.assert_allclose(found, expected, atol=1e-4)
+    found = transformers_logprobs(oracle.load(tmp_path / "out"))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
     with loaded(tmp_path / "out") as llm:
         np.testing.assert_allclose(vllm_logprobs(llm), expected, atol=1e-3)
 

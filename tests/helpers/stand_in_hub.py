@@ -11,6 +11,11 @@ from urllib.parse import unquote, urlsplit
 TOKEN = "hf_test"
 
 
+def entry(name, content):
+    digest = hashlib.sha256(content).hexdigest()
+    return {"type": "file", "path": name, "size": len(content), "oid": digest}
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
@@ -21,6 +26,8 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(
                 content, **{"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}
             )
+        elif "/tree/" in path:
+            self.answer([entry(name, content) for name, content in hub.files.items()])
         else:
             siblings = [{"rfilename": name} for name in hub.files]
             self.answer({"id": "me/calib", "sha": commit, "private": False, "siblings": siblings})

@@ -1,11 +1,13 @@
 """Small seeded checkpoints of each supported architecture."""
 
+import copy
+
 import tokenizers
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from helpers.checkpoint_forms import as_qwen3_5
+from helpers.published import publish
 
 VOCABULARY = 512
 STOP_TOKENS = list(range(3, VOCABULARY, 16))
@@ -31,6 +33,7 @@ GLM = {
     "n_routed_experts": 16,
     "num_experts_per_tok": 3,
     "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 0,
 }
 GROUPS = {"n_group": 4, "topk_group": 2}
 # The GPU's kernels take only these sizes of latent and rotary key.
@@ -43,6 +46,7 @@ DEEPSEEK = GROUPS | {
     "n_routed_experts": 16,
     "num_experts_per_tok": 3,
     "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 0,
 }
 QWEN3_NEXT = QWEN_EXPERTS | {
     "head_dim": 64,
@@ -52,6 +56,10 @@ QWEN3_NEXT = QWEN_EXPERTS | {
     "linear_value_head_dim": 32,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 6,
+}
+QWEN3_5_ROPE = {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+    | {"mrope_interleaved": True, "mrope_section": [3, 3, 2]}
 }
 MODELS = {
     "qwen3_moe": QWEN_EXPERTS | {"head_dim": 64, "norm_topk_prob": True, "mlp_only_layers": [0]},
@@ -96,8 +104,14 @@ MODELS = {
         "max_position_embeddings": 131072,
     },
     "qwen3_next": QWEN3_NEXT,
-    "qwen3_5_moe": QWEN3_NEXT | {"model_type": "qwen3_next"},
+    "qwen3_5_moe": QWEN3_NEXT | QWEN3_5_ROPE,
 }
+QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+QWEN_VISION |= {"out_hidden_size": COMMON["hidden_size"], "num_position_embeddings": 16}
+WRAPPERS = {
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", {"vision_config": QWEN_VISION}),
+}
+"""The multimodal models: each one's class, and its configuration beside `text_config`."""
 VARIANTS = {
     "grouped": GLM | GROUPS | {"model_type": "glm4_moe"},
     # FP8 in blocks needs multiples of 128.
@@ -108,12 +122,23 @@ DENSE = ["granite", "llama", "mistral", "qwen2", "qwen3"]
 WITH_EXPERTS = [*(name for name in MODELS if name not in DENSE), "grouped"]
 
 
+def _built(model_type, given):
+    given = copy.deepcopy(given)
+    if model_type in WRAPPERS:
+        kind, around = WRAPPERS[model_type]
+        tied = {"tie_word_embeddings": given.get("tie_word_embeddings", False)}
+        given = copy.deepcopy(around) | tied | {"text_config": given}
+    else:
+        kind = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
+    kind = getattr(transformers, kind)
+    return kind(kind.config_class(**given))
+
+
 @torch.no_grad()
 def save(name, folder, seed=0, **overrides):
     torch.manual_seed(seed)
-    given = {"model_type": name} | COMMON | (MODELS | VARIANTS)[name] | overrides
-    kind = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[given.pop("model_type")])
-    model = kind(kind.config_class(**given))
+    given = COMMON | (MODELS | VARIANTS)[name] | overrides
+    model = _built(given.pop("model_type", name), given)
     for key, weight in model.named_parameters():
         # Unequal channels and layers, so that sums in the wrong order or place cannot pass.
         if "norm" in key:
@@ -124,15 +149,12 @@ def save(name, folder, seed=0, **overrides):
             weight.uniform_(-4, -2)
         elif key.endswith("sinks"):
             weight.normal_(1, 1)
-        elif weight.dim() > 1 and key.split(".")[-2] in ("v_proj", "up_proj", "input_linear"):
+        elif key.endswith(("v_proj.weight", "up_proj.weight", "gate_up_proj")):
             weight *= torch.rand(*weight.shape[:-1], 1) + 0.5
     for key, buffer in model.named_buffers():
         if key.endswith("e_score_correction_bias"):
             buffer.uniform_(-0.1, 0.1)
-    if name == "qwen3_5_moe":
-        return as_qwen3_5(model, folder)
-    model.save_pretrained(folder)
-    return folder
+    return publish(model, folder, given)
 
 
 def save_chat_model(folder, thinks):
@@ -150,4 +172,8 @@ def save_chat_model(folder, thinks):
         "{% if add_generation_prompt %}w7" + " <think>" * thinks + "{% endif %}"
     )
     tokenizer.save_pretrained(folder)
+    settings = folder / "tokenizer_config.json"  # with the name that Transformers 4 knows too
+    settings.write_text(
+        settings.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast")
+    )
     return folder

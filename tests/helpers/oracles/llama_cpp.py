@@ -32,9 +32,10 @@ def convert(model, target: Path):
     def main(words):
         spec = importlib.util.spec_from_file_location("converter", script)
         spec.loader.exec_module(converter := importlib.util.module_from_spec(spec))
-        # These want their own tokenizers, and all tiny models have granite's.
-        for kind in converter.HunYuanMoEModel, converter.Glm4MoeModel:
+        # Most want their own tokenizers, and all tiny models have granite's.
+        for kind in converter.ModelBase._model_classes[converter.ModelType.TEXT].values():
             kind.set_vocab = converter.TextModel._set_vocab_gpt2
+        converter.TextModel.get_vocab_base_pre = lambda *_: "refact"
         sys.argv[1:] = words
         converter.main()
 

@@ -4,7 +4,6 @@ It shares no code with the product. Results map a GGUF tensor name to (sums, cou
 """
 
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -20,28 +19,51 @@ LINEAR = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
     "mlp.gate": "ffn_gate_inp",
-    "block_sparse_moe.router.layer": "ffn_gate_inp",
+    "block_sparse_moe.router": "ffn_gate_inp",
     "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
     "mlp.shared_expert.up_proj": "ffn_up_shexp",
     "mlp.shared_expert.down_proj": "ffn_down_shexp",
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
 }
-STACKED = {
-    "block_sparse_moe.input_linear": ["ffn_gate_exps", "ffn_up_exps"],
-    "block_sparse_moe.output_linear": ["ffn_down_exps"],
-}
 
 
-def load(folder):
-    """A checkpoint that this Transformers cannot read keeps an equal one in `plain`."""
+def load(folder, **options):
+    """A checkpoint that Transformers cannot read keeps an equal one in `plain`."""
     folder = Path(folder, "plain") if Path(folder, "plain").exists() else folder
     # By its class: vLLM registers configurations of its own with the Auto classes.
     (kind,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
-    model = getattr(transformers, kind).from_pretrained(folder, dtype=torch.float64).double().eval()
-    for module in model.modules():
-        if type(module).__name__.endswith(("TopkRouter", "MoEGate")):  # their weights are float32
-            module.register_forward_hook(lambda _, __, chosen: (chosen[0], chosen[1].double()))
-    return model
+    model, report = getattr(transformers, kind).from_pretrained(
+        folder,
+        dtype=torch.float64,
+        experts_implementation="eager",
+        output_loading_info=True,
+        **options,
+    )
+    assert not report["missing_keys"], report
+    return model.double().eval()
+
+
+def decoder(model):
+    """The module that holds the language model's layers."""
+    return next(
+        module
+        for name, module in model.named_modules()
+        if hasattr(module, "layers") and not any(word in name for word in ("visual", "vision"))
+    )
+
+
+def expert(stack, index, x):
+    """One expert's intermediate and output."""
+    if hasattr(stack, "limit"):
+        both = x @ stack.gate_up_proj[index] + stack.gate_up_proj_bias[index]
+        gate, up = (
+            both[:, ::2].clamp(max=stack.limit),
+            both[:, 1::2].clamp(-stack.limit, stack.limit),
+        )
+        mid = gate * torch.sigmoid(stack.alpha * gate) * (up + 1)
+        return mid, mid @ stack.down_proj[index] + stack.down_proj_bias[index]
+    gate, up = (x @ stack.gate_up_proj[index].T).chunk(2, 1)
+    return (mid := stack.act_fn(gate) * up), mid @ stack.down_proj[index].T
 
 
 @torch.no_grad()
@@ -63,26 +85,27 @@ def imatrix(folder, sequences):
     def watch(module, add):
         module.register_forward_pre_hook(lambda _, args: add(args[0]))
 
-    def watch_stack(module, adders):
+    def watch_stack(stack, prefix):
+        experts, hidden, width = stack.down_proj.shape
+        adders = [
+            [adder(f"{prefix}.ffn_{part}_exps", size, experts, index) for index in range(experts)]
+            for part, size in [("gate", hidden), ("up", hidden), ("down", width)]
+        ]
+
         def hook(_, args):
-            for add, rows in zip(adders, args[0].split(args[1]), strict=True):
-                add(rows)
+            for index, (gate, up, down) in enumerate(zip(*adders, strict=True)):
+                x = args[0][(args[1] == index).any(1)]
+                gate(x), up(x), down(expert(stack, index, x)[0])
 
-        module.register_forward_pre_hook(hook)
+        stack.register_forward_pre_hook(hook)
 
-    watch(model.lm_head, adder("output", model.config.hidden_size))
-    for index, layer in enumerate(model.model.layers):
+    watch(model.lm_head, adder("output", model.lm_head.in_features))
+    for index, layer in enumerate(decoder(model).layers):
         for path, module in layer.named_modules():
-            if path in STACKED:
-                experts, _, width = module.weight.shape
-                for part in STACKED[path]:
-                    name = f"blk.{index}.{part}"
-                    watch_stack(module, [adder(name, width, experts, e) for e in range(experts)])
-            elif match := re.fullmatch(r"mlp\.experts\.(\d+)\.(\w+)_proj", path):
-                name, experts = f"blk.{index}.ffn_{match[2]}_exps", model.config.num_experts
-                watch(module, adder(name, module.in_features, experts, int(match[1])))
-            elif isinstance(module, torch.nn.Linear):
-                watch(module, adder(f"blk.{index}.{LINEAR[path]}", module.in_features))
+            if path.endswith(".experts"):
+                watch_stack(module, f"blk.{index}")
+            elif path in LINEAR or isinstance(module, torch.nn.Linear):
+                watch(module, adder(f"blk.{index}.{LINEAR[path]}", module.weight.shape[1]))
 
     for ids in sequences:
         model(torch.tensor([ids]), use_cache=False)
