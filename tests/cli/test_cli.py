@@ -152,7 +152,8 @@ def test_an_architecture_without_gguf_names(refusal, tiny, tmp_path):
 
 def test_unreadable_data(refusal, tmp_path):
     assert "No such file" in refusal(data=tmp_path / "absent.jsonl")
-    assert "Is a directory" in refusal(data=tmp_path)
+    (tmp_path / "empty").mkdir()
+    assert "has no data file" in refusal(data=tmp_path / "empty")
     for name, cause in {"a.txt": "holds no text", "a.xlsx": "must be JSON Lines"}.items():
         (tmp_path / name).write_text("\n")
         assert cause in refusal(data=tmp_path / name)

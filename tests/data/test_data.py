@@ -1,5 +1,6 @@
 """From files to token ids, with granite's real tokenizer and chat template."""
 
+import copy
 import json
 
 import pytest
@@ -62,7 +63,7 @@ def ids(path, tokenizer, **keywords):
 )
 def test_a_prompt_goes_through_the_chat_template(row, messages, tools, tokenizer, tmp_path):
     (prompt,) = encode(write_jsonl(tmp_path / "a.jsonl", [row]), tokenizer)
-    how = {"tools": tools, "add_generation_prompt": True}
+    how = {"tools": tools, "add_generation_prompt": True, "return_dict": True}
     expected = tokenizer.apply_chat_template(messages, **how)["input_ids"]
     assert (prompt.ids.tolist(), prompt.new_tokens) == (expected, 5)
 
@@ -70,7 +71,7 @@ def test_a_prompt_goes_through_the_chat_template(row, messages, tools, tokenizer
 def test_a_whole_conversation_is_read_as_it_stands(tokenizer, tmp_path):
     rows = [{"prompt": "ignored", "messages": [USER, ANSWER]}]
     (prompt,) = encode(write_jsonl(tmp_path / "a.jsonl", rows), tokenizer)
-    assert prompt.ids.tolist() == tokenizer.apply_chat_template([USER, ANSWER])["input_ids"]
+    assert prompt.ids.tolist() == tokenizer.apply_chat_template([USER, ANSWER], return_dict=False)
     assert prompt.new_tokens == 0
 
 
@@ -100,6 +101,14 @@ def test_a_text_of_many_blocks_has_the_tokens_of_the_whole(model, line_end, tmp_
     assert found == tokenizer.encode(text, add_special_tokens=False)
 
 
+def test_padding_and_truncation_that_a_tokenizer_was_saved_with_do_not_apply(tokenizer, tmp_path):
+    limited = copy.deepcopy(tokenizer)
+    limited.backend_tokenizer.enable_truncation(4)
+    limited.backend_tokenizer.enable_padding(length=500)
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": TEXT}])
+    assert ids(path, limited) == [tokenizer.encode(TEXT)]
+
+
 def test_long_and_empty_rows_are_counted(tmp_path):
     rows = [{"prompt_token_ids": list(range(n))} for n in (3, 9, 10, 0)] + [{"text": " "}]
     path = write_jsonl(tmp_path / "a.jsonl", rows)
@@ -127,11 +136,11 @@ def test_how_a_file_was_saved_does_not_matter(encoding, newline, tokenizer, tmp_
         (b'{"text": 5}', "text must be text, not int"),
         (b'{"text": "caf\xe9"}', "save it as UTF-8"),
         (b'{\0"\0t\0', "NUL byte"),
-        (b'{"text": "\\ud800"}', "cannot tokenize"),
+        (b'{"text": "\\ud800"}', r"cannot tokenize: .*\\ud800', a lone surrogate"),
         (b'{"prompt_token_ids": [1, true]}', "whole numbers"),
         (b'{"prompt_token_ids": [1, -1]}', "token id -1 is outside"),
         (b'{"prompt_token_ids": [49155]}', "token id 49155 is outside"),
-        (b'{"messages": [{"from": "human", "value": "x"}]}', "role and content"),
+        (b'{"messages": [{"who": "human", "value": "x"}]}', "role and content"),
         (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "must be text"),
     ],
 )

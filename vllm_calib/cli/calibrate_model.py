@@ -18,7 +18,7 @@ from vllm_calib.config.settings import Selection
 from vllm_calib.errors import CalibError
 
 if TYPE_CHECKING:
-    from vllm_calib.data.files import Source
+    from vllm_calib.data.files import Data
     from vllm_calib.export.inc_ranges import Server
     from vllm_calib.passes.run.job import Job
 
@@ -48,7 +48,8 @@ def _parser() -> argparse.ArgumentParser:
         ("-d", "data", "rows of system_prompt and question. A pickle can run any code: trust it"),
         ("-o", "out", "the files go to a folder in it, named after the model"),
     ]:
-        parser.add_argument(flag, dest=name, required=True, help=meaning)
+        action = "append" if name == "data" else "store"
+        parser.add_argument(flag, dest=name, action=action, required=True, help=meaning)
     for flag, name, default, meaning in [
         ("-b", "batch", 32, "the most prompts in a batch"),
         ("-l", "limit", None, "use a fixed random sample of N rows"),
@@ -78,6 +79,7 @@ def _run(arguments: argparse.Namespace, engine_flags: Sequence[str], words: Sequ
     from vllm_calib.export.inc_ranges import Server
     from vllm_calib.models.files import local_folder
     from vllm_calib.passes.run.job import Job
+    from vllm_calib.passes.run.reading import read_data
     from vllm_calib.store.layout import Layout
     from vllm_calib.store.run import open_run
     from vllm_calib.system.atomic import refuse_existing, writing
@@ -93,8 +95,8 @@ def _run(arguments: argparse.Namespace, engine_flags: Sequence[str], words: Sequ
     refuse_existing(target)
     job = Job(
         model=arguments.model,
-        # MLCommons' file also has `input`, in Llama 2's template, which would be read first.
-        source=Source(arguments.data, {"question": "question"}, allow_pickle=True),
+        # MLCommons' file also has `input`, in Llama 2's template, and another model's `output`.
+        source=Source(arguments.data, {"question": "question"}, allow_pickle=True, answers=False),
         layout=Layout(run),
         selection=Selection.parse("absmax"),
         options=Options.from_environment(),
@@ -110,11 +112,12 @@ def _run(arguments: argparse.Namespace, engine_flags: Sequence[str], words: Sequ
         engine_flags=engine_flags,
         longest_context=LONGEST_CONTEXT,
     )
-    chats = _chats(job.source, arguments.limit)
-    engine_args, has_template = _inspect(job, server)
+    data = read_data(job)
+    chats = _chats(data, arguments.limit)
+    engine_args, has_template = _inspect(job, data, server)
     rows = [{"messages": chat} if has_template else {"text": _joined(chat)} for chat in chats]
     with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, f"{Path(arguments.data).stem}.jsonl")
+        path = Path(scratch, f"{Path(arguments.data[0]).stem}.jsonl")
         with writing(path):
             path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         command.run_and_report(
@@ -127,33 +130,35 @@ def _run(arguments: argparse.Namespace, engine_flags: Sequence[str], words: Sequ
     print(f"Wrote {target}")
 
 
-def _chats(source: "Source", limit: int | None) -> list[Messages]:
-    from vllm_calib.data.files import Data
+def _chats(data: "Data", limit: int | None) -> list[Messages]:
     from vllm_calib.data.rows import Chat
+    from vllm_calib.passes.prompts import tell
 
-    chats = [row.messages for row in Data(source).rows if isinstance(row, Chat)]
+    chats = [row.messages for row in data.rows if isinstance(row, Chat)]
     if not chats:
-        raise CalibError(f"{source.place} has no column 'question'")
+        raise CalibError(f"{data.name} has no column 'question'")
+    tell(data, progress=True)
     if limit:  # the first rows of a file may all be of one kind
         random.Random(0).shuffle(chats)
     return chats[:limit]
 
 
-def _inspect(job: "Job", server: "Server") -> tuple[dict[str, Any], bool]:
+def _inspect(job: "Job", data: "Data", server: "Server") -> tuple[dict[str, Any], bool]:
     """The engine's arguments, and whether the model has a chat template.
 
     A model that the export would refuse is refused here, before the run.
     """
     from vllm_calib.engine.flags import parse_engine_flags
-    from vllm_calib.engine.launch import load_tokenizer, read_model_config
+    from vllm_calib.engine.launch import read_model_config
     from vllm_calib.models.files import require_model
+    from vllm_calib.passes.prompts import template_for
 
     command.prepare_for_engines()
     engine_args = job.engine_args | parse_engine_flags(job.engine_flags)
     require_model(job.model, engine_args)
     config = read_model_config(job.model, engine_args)
     server.require_servable(config.hf_config.to_dict())
-    return engine_args, bool(load_tokenizer(config).chat_template)
+    return engine_args, template_for(data, config).exists
 
 
 def _joined(chat: Messages) -> str:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 MODEL_HELP = "the run's model, if it is no longer where the run found it"
 Flag = tuple[str, type, Any, str]
 DATA_FLAGS: list[Flag] = [
-    ("--split", str, "train", "the split of a hub dataset"),
+    ("--split", str, "train", "the split of a hub dataset or a folder"),
     ("--subset", str, None, "its subset, if it has several"),
     ("--max-prompts", int, None, "read only the first N"),
     ("--text-window", int, TEXT_WINDOW, "tokens in each piece of a plain text file"),
@@ -50,16 +50,25 @@ def add_capture_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_data_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--data", metavar="FILE", required=True, help="a data file, hf:NAME, or a mix"
+        "--data",
+        action="append",
+        metavar="FILE",
+        required=True,
+        help="a data file, a folder, a glob in quotes, hf:NAME, or a mix; may be repeated",
     )
     parser.add_argument("--allow-pickle", action="store_true", help="trust a pickled data file")
+    add_column_flag(parser)
+    add_flags(parser, DATA_FLAGS)
+
+
+def add_column_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--column",
         action="append",
         metavar="[KEY=]NAME",
-        help="read this column as text, or as a key such as prompt or domain; may be repeated",
+        help="read this column as text, or as a key such as prompt, answer or domain; KEY= leaves "
+        "a key unread; may be repeated",
     )
-    add_flags(parser, DATA_FLAGS)
 
 
 def source_of(arguments: argparse.Namespace) -> "Source":

@@ -29,7 +29,6 @@ STAGE2_FLAGS = (
 FLAGS: list[tuple[str, type, Any, str]] = [
     ("--teacher", str, "Qwen/Qwen3.6-35B-A3B", "a folder, or a Hugging Face model id"),
     ("--teacher-revision", str, "main", "its revision on the hub"),
-    ("--prompts", str, MIX, "a data file, hf:NAME, or a recipe named *.mix.json"),
     ("--num-prompts", int, 6500, "how many to read"),
     ("--prev-num-prompts", int, 0, "leave out those that a run of this many took from a mix"),
     ("--seed", int, 1337, "shuffles a mix"),
@@ -63,6 +62,7 @@ ENGINE_FLAGS = ("gpu_memory_utilization", "max_model_len", "max_num_seqs", "max_
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     arguments, rest = _parser().parse_known_args(words)
+    arguments.prompts = arguments.prompts or [MIX]
     return command.exit_status(PROGRAM, lambda: _run(arguments, rest, words))
 
 
@@ -76,6 +76,12 @@ def _parser() -> argparse.ArgumentParser:
     for name, kind, default, meaning in FLAGS:
         shown = "" if default is None else f" (default: {default})"
         parser.add_argument(name, type=kind, default=default, help=meaning + shown)
+    parser.add_argument(
+        "--prompts",
+        action="append",
+        help=f"a data file, a folder, hf:NAME, or a mix; may be repeated (default: {MIX})",
+    )
+    flags.add_column_flag(parser)
     parser.add_argument(
         "--dtype", choices=["bfloat16", "float16", "float32", "auto", "fp8"], default="bfloat16"
     )
@@ -93,7 +99,8 @@ def trace_file(arguments: argparse.Namespace) -> Path:
     """--output, with a hash of what decides the traces in its name."""
     if arguments.no_cache_suffix:
         return arguments.output
-    source = f"{arguments.prompts}#{arguments.num_prompts}#{arguments.seed}"
+    source = "#".join(map(str, [*arguments.prompts, arguments.num_prompts, arguments.seed]))
+    source += "".join(f"#{column}" for column in arguments.column or ())
     if arguments.prev_num_prompts:
         source += f"#prev{arguments.prev_num_prompts}"
     same = "teacher_revision num_prompts seed max_new_tokens reasoning_budget dtype logits_top_k"
@@ -107,7 +114,7 @@ def trace_file(arguments: argparse.Namespace) -> Path:
 def _run(arguments: argparse.Namespace, engine_flags: Sequence[str], words: Sequence[str]) -> None:
     from vllm_calib.config.generation import Generation
     from vllm_calib.config.options import require_at_least
-    from vllm_calib.data.files import Source
+    from vllm_calib.data.files import Source, parse_columns
     from vllm_calib.data.hub import find_mix
     from vllm_calib.passes.run.job import Job
     from vllm_calib.store.layout import Layout
@@ -121,7 +128,7 @@ def _run(arguments: argparse.Namespace, engine_flags: Sequence[str], words: Sequ
     require_at_least(0, arguments.prev_num_prompts, "--prev-num-prompts")
     require_at_least(arguments.prev_num_prompts + 1, arguments.num_prompts, "--num-prompts")
     require_at_least(1, arguments.max_new_tokens, "--max-new-tokens")
-    if arguments.prev_num_prompts and not find_mix(arguments.prompts):
+    if arguments.prev_num_prompts and not all(map(find_mix, arguments.prompts)):
         raise CalibError("--prev-num-prompts is for a mix, not for a file")
     if not arguments.output.name:
         raise CalibError("--output must name a file")
@@ -142,6 +149,7 @@ def _run(arguments: argparse.Namespace, engine_flags: Sequence[str], words: Sequ
         model=arguments.teacher,
         source=Source(
             arguments.prompts,
+            parse_columns(arguments.column),
             first=arguments.prev_num_prompts,
             most=arguments.num_prompts,
             seed=arguments.seed,

@@ -1,43 +1,37 @@
-"""Find the reader for a data source, and check all of its rows."""
+"""Find the readers for a run's data, and check all of its rows."""
 
 import hashlib
-import json
+import os
+import pickle
 import tempfile
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from vllm_calib.data import hub, json_files, tables, text
-from vllm_calib.data.rows import (
-    KEYS,
-    LIST_KEYS,
-    OTHER_KEYS,
-    Corpus,
-    Record,
-    Row,
-    TokenIds,
-    normal,
-    parse_row,
-)
+from vllm_calib.data import csv_files, hub, json_files, places, tables, text
+from vllm_calib.data.first_reading import FirstReading
+from vllm_calib.data.overview import Overview, listed
+from vllm_calib.data.rows import Chat, Corpus, Parsed, Record, Remark, Row, TokenIds
+from vllm_calib.data.shapes import Shapes, parse_columns
 from vllm_calib.errors import CalibError, one_line
 
-KINDS = {
-    "JSON Lines": (".jsonl", ".ndjson"),
-    "JSON": (".json",),
-    "CSV": (".csv", ".tsv"),
-    "Parquet": (".parquet",),
-    "plain text": (".txt", ".text", ".md", ".raw"),
-    "pickle": (".pkl", ".pickle"),
-}
+__all__ = ["FIRST_READING", "READING", "Data", "Places", "Source", "parse_columns"]
+
+FIRST_READING, READING = 1, 2
+"""A change to the prompts that any data gives needs a new number, with the old rules kept."""
+Place = str | os.PathLike[str]
+Places = Place | Iterable[Place]
+Reader = Callable[[], Iterator[Parsed | tuple[str, Remark]]]
 
 
 @dataclass(frozen=True)
 class Source:
-    place: str
-    """A file, hf:NAME, or the name of a mix."""
+    place: Places
+    """A file, a folder, a glob, hf:NAME, or the name of a mix. Several are read in turn."""
     columns: dict[str, str] = field(default_factory=dict)
     split: str = "train"
     subset: str | None = None
@@ -47,19 +41,20 @@ class Source:
     """Rows from number `first` up to this one are read, not counting empty ones."""
     seed: int = 0
     prompts_first: bool = False
+    answers: bool = True
+    """Whether a prompt's separate answer is read."""
+    reading: int = READING
 
+    def __post_init__(self) -> None:
+        given = [self.place] if isinstance(self.place, str | os.PathLike) else self.place
+        object.__setattr__(self, "place", tuple(map(os.fspath, given)))
+        if not self.place:
+            raise CalibError("no data was given")
 
-def parse_columns(given: str | Iterable[str] | None) -> dict[str, str]:
-    """--column values: NAME, which is read as text, or KEY=NAME."""
-    columns = {}
-    for value in [given] if isinstance(given, str) else given or ():
-        key, _, name = value.partition("=") if "=" in value else ("text", "", value)
-        if normal(key) not in KEYS + OTHER_KEYS:
-            raise CalibError(
-                f"--column {value}: the key must be one of {', '.join(KEYS + OTHER_KEYS)}"
-            )
-        columns[normal(key)] = normal(name)
-    return columns
+    @property
+    def places(self) -> tuple[str, ...]:
+        assert isinstance(self.place, tuple)
+        return self.place[-1:] if self.reading == FIRST_READING else self.place
 
 
 class Data:
@@ -69,88 +64,127 @@ class Data:
         self.source = source
         self.skipped = 0
         """Rows that held no text."""
-        self.sha256: str | None = None
-        self.name = source.place
-        self._rows: Callable[[], Iterator[Row]]
-        if source.place.startswith("hf:"):
-            self._download(hub.read_dataset(source.place[3:], source.subset, source.split))
-        elif mix := hub.find_mix(source.place):
-            if source.most is None:
-                raise CalibError("a mix has no end: say how much to read with --max-prompts")
-            self._download(hub.read_mix(mix, source.seed))
-        else:
-            self._open(Path(source.place))
-        kinds = {type(row) for row in self.rows}
-        if not kinds:
-            raise CalibError(f"{source.place} holds no text to calibrate on")
-        self.ids_only = kinds == {TokenIds}
+        self._shapes = Shapes(source.columns, source.prompts_first, source.answers)
+        self._first = None
+        if source.reading == FIRST_READING:
+            self._first = FirstReading(source.columns, source.prompts_first)
+        self._digests: list[str | None] = []
+        self._readers: list[tuple[Overview, Reader]] = []
+        self.overviews = [self._add(place) for place in source.places]
+        self.name = " + ".join(overview.name for overview in self.overviews)
+        self.sha256 = self._digests[0] if len(self._digests) == 1 else None
+        if len(self._digests) > 1 and all(self._digests):
+            self.sha256 = hashlib.sha256(str(self._digests).encode()).hexdigest()
+
+        kinds = Counter(map(type, islice(self._rows(noting=True), source.first, source.most)))
+        is_cut = kinds.total() + source.first == source.most
+        for place, overview in zip(source.places, self.overviews, strict=True):
+            if overview.first is None and is_cut:
+                overview.remark("any row, since --max-prompts was reached before it")
+            elif overview.first is None or not kinds:
+                causes = "".join(f". {line}" for line in overview.not_read())
+                raise CalibError(f"{place} holds no text to calibrate on{causes}")
+        self.ids_only, self.has_chats = kinds.keys() == {TokenIds}, Chat in kinds
 
     @property
     def rows(self) -> Iterator[Row]:
-        self.skipped = 0
-        return islice(self._rows(), self.source.first, self.source.most)
+        return islice(self._rows(noting=False), self.source.first, self.source.most)
 
-    def _open(self, path: Path) -> None:
+    def _rows(self, noting: bool) -> Iterator[Row]:
+        self.skipped = count = 0
+        for overview, read in self._readers:
+            for found in read():
+                if not isinstance(found, Parsed):
+                    if noting:
+                        overview.remark(f"{found[1].text} ({found[0]})")
+                    continue
+                if noting and count >= self.source.first:
+                    overview.add(found)
+                if found.row is None:
+                    self.skipped += 1
+                else:
+                    count += 1
+                    yield found.row
+
+    def _add(self, place: str) -> Overview:
+        source = self.source
+        if place.startswith("hf:"):
+            records = hub.read_dataset(place[3:], source.subset, source.split)
+        elif mix := hub.find_mix(place):
+            if source.most is None:
+                raise CalibError("a mix has no end: say how much to read with --max-prompts")
+            records = hub.read_mix(mix, source.seed)
+        else:
+            name = Path(os.path.abspath(place)).name  # noqa: PTH100
+            overview = Overview(name.encode(errors="replace").decode())  # it need not be UTF-8
+            read, left = places.files_of(place, source.split, source.subset)
+            self._readers += [(overview, self._open(path)) for path in read]
+            if left:
+                overview.remark(listed(repr(str(path)) for path in left))
+            return overview
+        self._readers.append((overview := Overview(place), self._download(records)))
+        return overview
+
+    def _open(self, path: Path) -> Reader:
         digest = hashlib.sha256()
-        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-        kind = next((kind for kind, suffixes in KINDS.items() if suffix in suffixes), None)
         try:
             with path.open("rb") as file:
-                if kind is None:
-                    kinds = ", ".join(f"{k} ({' '.join(s)})" for k, s in KINDS.items())
-                    raise CalibError(f"cannot read {path}: data must be {kinds}, or hf:NAME")
+                if (kind := places.kind_of(path)) is None:
+                    raise places.unknown_kind(path)
                 if not file.seekable():
                     raise CalibError(f"cannot read {path}: it is read twice, so it must be a file")
                 while piece := file.read(1 << 20):
                     digest.update(piece)
         except OSError as error:
             raise CalibError(f"cannot read {path}: {one_line(error)}") from error
-        self.sha256 = digest.hexdigest()
-        self.name = path.name.encode(errors="replace").decode()  # names need not be valid UTF-8
+        self._digests.append(digest.hexdigest())
         if kind == "plain text":
             filled = sum(not piece.isspace() for _, piece in text.pieces(path, 1 << 20))
-            corpora = [Corpus(str(path), partial(text.blocks, path))] if filled else []
-            self._rows = lambda: iter(corpora)
-            return
+            corpus = Parsed(Corpus(str(path), partial(text.blocks, path)), kind, [], {})
+            return lambda: iter([corpus] if filled else [])
         if kind == "pickle" and not self.source.allow_pickle:
             raise CalibError(f"{path} is a pickle, which can run any code: add --allow-pickle")
-        columns = self.source.columns
-        chosen = [name for key, name in columns.items() if key in KEYS]
-        lists = [columns.get(key, key) for key in LIST_KEYS if key == "tools" or not chosen]
-        lists += [columns[key] for key in LIST_KEYS[:2] if key in columns]
-        read = {
-            "JSON Lines": json_files.read_jsonl,
-            "JSON": json_files.read_json,
-            "CSV": partial(tables.read_csv, wanted=chosen or KEYS, lists=lists),
-            "Parquet": tables.read_parquet,
-            "pickle": tables.read_pickle,
-        }[kind]
-        self._rows = lambda: filter(None, map(self._parse, read(path)))  # type: ignore[operator]
+        return lambda: self._parsed(self._records(path, kind))
 
-    def _download(self, records: Iterator[Record]) -> None:
-        """Keep what is needed of the rows in an unnamed file, so that they are fetched once."""
-        needed, kept = {*KEYS, *OTHER_KEYS, *self.source.columns.values()}, 0
+    def _records(self, path: Path, kind: str) -> Iterator[Record]:
+        first, shapes = self._first, self._shapes
+        if kind == "JSON Lines":
+            return json_files.read_jsonl(path)
+        if kind == "JSON":
+            return first.read_json(path) if first else json_files.read_json(path, shapes.wanted)
+        if kind == "CSV":
+            return first.read_csv(path) if first else csv_files.read_csv(path, shapes)
+        if kind == "pickle":
+            return self._plain(tables.read_pickle(path))
+        return tables.read_arrow(path, as_stored=bool(first))
+
+    def _plain(self, records: Iterator[Record]) -> Iterator[Record]:
+        return records if self._first else tables.plain_records(records)
+
+    def _parsed(self, records: Iterator[Record]) -> Iterator[Parsed | tuple[str, Remark]]:
+        parse = (self._first or self._shapes).parse
+        for where, record in records:
+            yield (where, record) if isinstance(record, Remark) else parse(where, record)
+
+    def _download(self, records: Iterator[Record]) -> Reader:
+        """Keep the rows in an unnamed file, so that they are fetched once."""
+        self._digests.append(None)
+        count = kept = 0
         try:
-            file = tempfile.TemporaryFile("w+")  # noqa: SIM115
+            file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, file.close)
-            for where, record in records:
-                kept += self._parse((where, record)) is not None
-                record = {key: value for key, value in record.items() if normal(key) in needed}
-                print(json.dumps([where, record], default=str), file=file, flush=True)
+            for found in self._parsed(self._plain(map(hub.as_json, records))):
+                pickle.dump(found, file)
+                count, kept = count + 1, kept + (found[0] is not None)
                 if kept == self.source.most:
                     break
+            file.flush()
         except OSError as error:
             folder = tempfile.gettempdir()
             raise CalibError(f"cannot keep the rows in {folder}: {one_line(error)}") from error
 
-        def rows() -> Iterator[Row]:
+        def read() -> Iterator[Parsed]:
             file.seek(0)
-            return filter(None, (self._parse(json.loads(line)) for line in file))
+            return (pickle.load(file) for _ in range(count))
 
-        self._rows = rows
-
-    def _parse(self, record: Record) -> Row | None:
-        where, content = record
-        row = parse_row(content, where, self.source.columns, self.source.prompts_first)
-        self.skipped += row is None
-        return row
+        return read

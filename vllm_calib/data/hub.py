@@ -1,5 +1,6 @@
 """Records from the Hugging Face Hub: one dataset, or a mix of several."""
 
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +8,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from vllm_calib.data.rows import Record
+from vllm_calib.data.messages import conversation
+from vllm_calib.data.rows import Message, Record
+from vllm_calib.data.values import decoded
 from vllm_calib.errors import CalibError, one_line
 
 MIXES = Path(__file__).with_name("mixes")
@@ -19,13 +22,27 @@ class Part(msgspec.Struct, forbid_unknown_fields=True):
     domain: str
     share: Annotated[float, msgspec.Meta(gt=0)]
     dataset: str
-    prompt: list[str]
+    prompt: list[str] = []
     """Paragraphs, in which {field} or {field:characters} stands for a field of the row.
 
     The fields of the first must exist.
     """
+    patterns: dict[str, str] = {}
+    """For a field, a regular expression. What its first group finds stands for the field."""
+    exchange: str | None = None
+    """In place of a prompt: a field with a conversation, whose first question and answer count."""
     split: str = "train"
     subset: str | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.prompt) == bool(self.exchange):
+            raise ValueError("give either `prompt` or `exchange`")
+        for pattern in self.patterns.values():
+            try:
+                if not re.compile(pattern).groups:
+                    raise ValueError(f"the pattern {pattern!r} has no group")
+            except re.error as error:
+                raise ValueError(f"the pattern {pattern!r} is not valid: {error}") from None
 
 
 def read_dataset(
@@ -41,6 +58,15 @@ def read_dataset(
             yield f"hf:{name}: row {number}", record
     except Exception as error:  # from the network, the hub or any of its file formats
         raise CalibError(f"cannot read hf:{name}: {one_line(error)}") from error
+
+
+def as_json(record: Record) -> Record:
+    """Without images, sound and other objects that are no text."""
+
+    def written(value: Any) -> str | None:
+        return None if isinstance(value, bytes) else str(value)
+
+    return record[0], json.loads(json.dumps(record[1], default=written))
 
 
 def find_mix(source: str) -> Path | None:
@@ -69,9 +95,34 @@ def read_mix(path: Path, seed: int) -> Iterator[Record]:
 
 def _prompts(part: Part, seed: int) -> Iterator[Record]:
     for where, row in read_dataset(part.dataset, part.subset, part.split, seed):
+        if part.exchange:
+            if messages := _exchange(_field(row, part.exchange, where), where):
+                yield where, {"messages": messages, "domain": part.domain}
+            continue
+        for name, pattern in part.patterns.items():
+            found = re.search(pattern, str(_field(row, name, where) or ""), re.DOTALL)
+            row[name] = found and found[1]
         paragraphs = [_filled(text, row, where, not i) for i, text in enumerate(part.prompt)]
         if prompt := "\n\n".join(filter(None, paragraphs)):
             yield where, {"prompt": prompt, "domain": part.domain}
+
+
+def _field(row: dict[str, Any], name: str, where: str) -> Any:
+    if name not in row:
+        raise CalibError(f"{where}: no field {name!r}; it has {', '.join(row)}")
+    return row[name]
+
+
+def _exchange(turns: Any, where: str) -> list[Message]:
+    """The first user turn and the answer to it. Empty if either is missing."""
+    found: list[Message] = []
+    for turn in decoded(turns, "the conversation", where) or ():
+        for message in conversation([turn], where):
+            if message["role"] == ("assistant" if found else "user"):
+                found.append({"role": message["role"], "content": message["content"].strip()})
+            if len(found) == 2:
+                return found if all(message["content"] for message in found) else []
+    return []
 
 
 def _filled(paragraph: str, row: dict[str, Any], where: str, required: bool) -> str:
@@ -79,9 +130,7 @@ def _filled(paragraph: str, row: dict[str, Any], where: str, required: bool) -> 
     texts = []
 
     def field(match: re.Match[str]) -> str:
-        if match[1] not in row and required:
-            raise CalibError(f"{where}: no field {match[1]!r}; it has {', '.join(row)}")
-        value = row.get(match[1])
+        value = _field(row, match[1], where) if required else row.get(match[1])
         if isinstance(value, list):  # a conversation stands for its first user turn
             turns = (turn for turn in value if isinstance(turn, dict))
             value = next((t.get("content") for t in turns if t.get("role") == "user"), "")

@@ -1,16 +1,25 @@
 """Turn rows into the token ids that the model will read."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from vllm_calib.data.rows import Chat, Corpus, Row, Text, TokenIds
+from vllm_calib.data.parallel import in_parallel
+from vllm_calib.data.rows import Chat, Corpus, Row, Text, TokenIds, size
+from vllm_calib.data.templates import Template
+from vllm_calib.data.tokenizer import encoding
 from vllm_calib.errors import CalibError, one_line
 
 OVERLAP = 256
+BATCH_ROWS, BATCH_SIZE = 256, 1 << 17
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,21 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class Block:
+    """A part of a corpus."""
+
+    where: str
+    before: str
+    text: str | None
+    """None after its last part."""
+    domain: str
+
+
+Piece = TokenIds | Text | Chat | Block
+Encoded = Prompt | tuple[Block, np.ndarray]
+
+
+@dataclass(frozen=True)
 class Encoder:
     tokenizer: Any
     """None if every row holds token ids."""
@@ -37,86 +61,100 @@ class Encoder:
     context: int
     text_window: int
     max_new_tokens: int
+    template: Template | None = None
+    """By default, the tokenizer's own."""
+    left_out: Counter[str] = field(default_factory=Counter)
+    """For each kind of part that the template does not render, the rows that have it."""
 
-    def prompts(self, rows: Iterable[Row]) -> Iterator[Prompt]:
-        return (self._prompt(row, ids) for row in rows for ids in self._sequences(row))
+    def prompts(self, rows: Iterable[Row]) -> Generator[Prompt, None, None]:
+        """Close it, if it is not read to its end."""
+        held = np.zeros(0, np.int32)
+        with closing(in_parallel(self._encoded, _batches(rows))) as results:
+            for encoded, left_out in results:
+                self.left_out.update(left_out)
+                for item in encoded:
+                    if isinstance(item, Prompt):
+                        yield item
+                        continue
+                    block, held = item[0], np.concatenate([held, item[1]])
+                    step = min(self.text_window, self.context - 1) - len(self._bos)
+                    while len(held) >= (1 if block.text is None else step):
+                        ids = np.concatenate([np.array(self._bos, np.int32), held[:step]])
+                        held = held[step:]
+                        yield self._prompt(block, ids)
 
-    def _prompt(self, row: Row, ids: list[int]) -> Prompt:
-        if not ids:
-            raise CalibError(f"{row.where}: the tokenizer makes no tokens of this row")
-        for token in min(ids), max(ids):
-            if not 0 <= token < self.vocabulary:
-                raise CalibError(
-                    f"{row.where}: token id {token} is outside the model's "
-                    f"vocabulary of {self.vocabulary}"
-                )
+    def _encoded(self, batch: list[Piece]) -> tuple[list[Encoded], Counter[str]]:
+        encoded: list[Encoded] = []
+        left_out = Counter[str]()
+        for row in batch:
+            with _told(row):
+                ids = self._ids(row)
+                if isinstance(row, Chat):
+                    left_out.update(self._template.left_out(row))
+            for token in (min(ids), max(ids)) if ids else ():
+                if not 0 <= token < self.vocabulary:
+                    raise CalibError(
+                        f"{row.where}: token id {token} is outside the model's "
+                        f"vocabulary of {self.vocabulary}"
+                    )
+            array = np.array(ids, dtype=np.int32)
+            if isinstance(row, Block):
+                encoded.append((replace(row, text=row.text and ""), array))
+            elif ids:
+                encoded.append(self._prompt(row, array))
+            else:
+                raise CalibError(f"{row.where}: the tokenizer makes no tokens of this row")
+        return encoded, left_out
+
+    def _prompt(self, row: Piece, ids: np.ndarray) -> Prompt:
         kept = ids[: self.context - 1]  # vLLM samples one token even if nobody wants it
-        wanted = 0 if _is_answered(row) else self.max_new_tokens
+        wanted = 0 if isinstance(row, Chat) and row.is_answered else self.max_new_tokens
         new_tokens = min(wanted, self.context - len(kept))
         messages = self._messages(row, kept) if self.max_new_tokens else None
-        truncated = len(kept) < len(ids)
-        return Prompt(np.array(kept, dtype=np.int32), new_tokens, truncated, row.domain, messages)
+        return Prompt(kept, new_tokens, len(kept) < len(ids), row.domain, messages)
 
-    def _messages(self, row: Row, ids: list[int]) -> list[dict[str, Any]] | None:
+    def _messages(self, row: Piece, ids: np.ndarray) -> list[dict[str, Any]] | None:
         if isinstance(row, Chat):
             return row.messages
         if self.tokenizer is None:
             return None
-        text = row.text if isinstance(row, Text) else self.tokenizer.decode(ids)
+        text = row.text if isinstance(row, Text) else self.tokenizer.decode(ids.tolist())
         return [{"role": "user", "content": text}]
 
-    def _sequences(self, row: Row) -> Iterator[list[int]]:
+    def _ids(self, row: Piece) -> list[int]:
         if isinstance(row, TokenIds):
-            yield row.ids
-            return
-        if isinstance(row, Chat) and not self.tokenizer.chat_template:
+            return row.ids
+        if isinstance(row, Block):
+            return self._block(row.before, row.text) if row.text else []
+        if isinstance(row, Text):
+            ids = self._encode(row.text, True)
+            doubled = self._bos and ids[:2] == self._bos * 2  # the text spelled out its own BOS
+            return ids[1:] if doubled else ids
+        if not self._template.exists:
             raise CalibError(
                 f"{row.where}: this row needs a chat template, and the model has none: "
                 'use "text" rows'
             )
-        try:
-            if isinstance(row, Corpus):
-                yield from self._windows(row)
-            else:
-                yield self._text(row.text) if isinstance(row, Text) else self._chat(row)
-        except Exception as error:  # templates raise whatever they like
-            raise CalibError(f"{row.where}: cannot tokenize: {one_line(error)}") from error
+        rendered = self._template.render(row)
+        return self._bare(rendered) if isinstance(rendered, str) else rendered
 
-    def _text(self, text: str) -> list[int]:
-        ids = self.tokenizer.encode(text, verbose=False)
-        doubled = self._bos and ids[:2] == self._bos * 2  # the text spelled out its own BOS
-        return ids[1:] if doubled else ids
-
-    def _windows(self, corpus: Corpus) -> Iterator[list[int]]:
-        ids: list[int] = []
-        bos, before = self._bos, ""
-        step = min(self.text_window, self.context - 1) - len(bos)
-        for block in corpus.blocks():
-            # Some tokenizers treat the start of a text specially, so a block gets some context.
-            context, joined = self._bare(before), self._bare(before + block)
-            if not before and joined[: len(bos)] == bos:
-                context = bos
-            ids += (
-                joined[len(context) :] if joined[: len(context)] == context else self._bare(block)
-            )
-            whole = len(ids) - len(ids) % step
-            yield from (bos + ids[start : start + step] for start in range(0, whole, step))
-            ids, before = ids[whole:], block[-OVERLAP:]
-        if ids:
-            yield bos + ids
+    def _block(self, before: str, text: str) -> list[int]:
+        # Some tokenizers treat the start of a text specially, so a block gets some context.
+        context, joined = self._bare(before), self._bare(before + text)
+        if not before and joined[: len(self._bos)] == self._bos:
+            context = self._bos
+        return joined[len(context) :] if joined[: len(context)] == context else self._bare(text)
 
     def _bare(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return self._encode(text, False)
 
-    def _chat(self, chat: Chat) -> list[int]:
-        return self.tokenizer.apply_chat_template(
-            chat.messages,
-            tools=chat.tools,
-            add_generation_prompt=not _is_answered(chat),
-            enable_thinking=True,
-            tokenize=True,
-            return_dict=False,
-        )
+    @cached_property
+    def _template(self) -> Template:
+        return self.template or Template(self.tokenizer)
+
+    @cached_property
+    def _encode(self) -> Callable[[str, bool], list[int]]:
+        return encoding(self.tokenizer)
 
     @cached_property
     def _bos(self) -> list[int]:
@@ -125,5 +163,40 @@ class Encoder:
         return first if first == [self.tokenizer.bos_token_id] else []
 
 
-def _is_answered(row: Row) -> bool:
-    return isinstance(row, Chat) and row.messages[-1]["role"] == "assistant"
+def _batches(rows: Iterable[Row]) -> Iterator[tuple[list[Piece], int]]:
+    batch: list[Piece] = []
+    total = 0
+    for row in rows:
+        for piece in _blocks(row) if isinstance(row, Corpus) else (row,):
+            batch.append(piece)
+            total += len(piece.text or "") if isinstance(piece, Block) else size(piece)
+            if len(batch) >= BATCH_ROWS or total >= BATCH_SIZE:
+                yield batch, total
+                batch, total = [], 0
+    if batch:
+        yield batch, total
+
+
+def _blocks(corpus: Corpus) -> Iterator[Block]:
+    before = ""
+    for text in corpus.blocks():
+        yield Block(corpus.where, before, text, corpus.domain)
+        before = text[-OVERLAP:]
+    yield Block(corpus.where, "", None, corpus.domain)
+
+
+@contextmanager
+def _told(row: Piece) -> Iterator[None]:
+    try:
+        yield
+    except CalibError:
+        raise
+    except Exception as error:  # templates raise whatever they like
+        cause = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
+        content = [value for name, value in vars(row).items() if name != "where"]
+        if half := SURROGATE.search(json.dumps(content, ensure_ascii=False, default=str)):
+            cause = (
+                f"it holds {half[0]!a}, a lone surrogate, which is half of a character "
+                "such as an emoji: remove it"
+            )
+        raise CalibError(f"{row.where}: cannot tokenize: {cause}") from error

@@ -7,7 +7,9 @@ import tempfile
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +22,13 @@ COUNTED_DOMAINS = 10_000
 """A column of addresses has as many values as rows. Those after so many count as rare."""
 
 
+def _facts(facts: tuple[Any, ...]) -> bytes:
+    return json.dumps(facts, default=str).encode()
+
+
+_recurring_facts = lru_cache(_facts)
+
+
 class Spool:
     def __init__(self, prompts: Iterable[Prompt], folder: Path) -> None:
         self.count = self.tokens = self.most_tokens = self.longest = self.truncated = 0
@@ -29,8 +38,9 @@ class Spool:
             weakref.finalize(self, self.file.close)
             with open(self.file.fileno(), "wb", closefd=False) as file:
                 for prompt in prompts:
-                    facts = [prompt.new_tokens, prompt.truncated, prompt.domain, prompt.messages]
-                    parts = json.dumps(facts, default=str).encode(), prompt.ids.tobytes()
+                    written = _facts if prompt.messages is not None else _recurring_facts
+                    facts = prompt.new_tokens, prompt.truncated, prompt.domain, prompt.messages
+                    parts = written(facts), prompt.ids.tobytes()
                     entry = b"".join([SIZES.pack(*map(len, parts)), *parts])
                     file.write(entry)
                     digest.update(entry)

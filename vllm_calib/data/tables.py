@@ -1,89 +1,75 @@
-"""Records from CSV, TSV, Parquet and pickled tables."""
+"""Records from Parquet, Arrow and pickled tables."""
 
-import csv
-import gzip
 import json
 import pickle
-from collections.abc import Collection, Iterator
-from itertools import islice
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from vllm_calib.data.rows import LIST_KEYS, Record, normal
-from vllm_calib.data.text import MAX_ROW, lines, too_large
+from vllm_calib.data.rows import Record
+from vllm_calib.data.text import unpacked
+from vllm_calib.data.values import from_table
 from vllm_calib.errors import CalibError, one_line
 
-SEPARATORS = ",;\t|"
-NO_SEPARATOR = "\x1f"
-TITLE_LINES = 20
+BATCH = 64
 
 
-def read_csv(path: Path, wanted: Collection[str], lists: Collection[str]) -> Iterator[Record]:
-    """The header is the first line that names one of `wanted`. Cells of `lists` hold JSON."""
-    start, separator, header = _find_header(path, wanted)
-    csv.field_size_limit(MAX_ROW)
-    rest = (line for _, line in islice(lines(path), start, None))
-    reader = csv.reader(rest, delimiter=separator, strict=True)
-    while True:
-        where = f"{path}:{start + reader.line_num + 1}"
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise too_large(where) from None
-            raise CalibError(f"{where}: a quote is not closed or not doubled: {error}") from None
-        if any(cell.strip() for cell in cells[len(header) :]):
-            raise CalibError(
-                f"{where}: {len(cells)} cells under {len(header)} headers; "
-                f"put quotes around a cell that holds {separator!r}"
-            )
-        if any(cell.strip() for cell in cells) and list(map(normal, cells)) != header:
-            record = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
-            yield where, record | {k: _list(record[k], k, where) for k in lists if k in record}
+def read_arrow(path: Path, as_stored: bool = False) -> Iterator[Record]:
+    """Parquet, or either of Arrow's own formats."""
+    import pyarrow
 
-
-def _find_header(path: Path, wanted: Collection[str]) -> tuple[int, str, list[str]]:
-    first = ""
-    for number, line in islice(lines(path), TITLE_LINES):
-        first = first or line.strip()
-        splits = {
-            s: list(map(normal, next(csv.reader([line[:65536]], delimiter=s)))) for s in SEPARATORS
-        }
-        for separator, header in sorted(splits.items(), key=lambda split: -len(split[1])):
-            if used := [name for name in header if name in wanted]:
-                if len(set(used)) < len(used):
-                    raise CalibError(f"{path}:{number}: two columns have the same name")
-                return number, separator if len(header) > 1 else NO_SEPARATOR, header
-    raise CalibError(
-        f"{path}:1: no header names one of {', '.join(wanted)}; "
-        f"choose a column with --column. The first line is {first[:200]!r}"
-    )
-
-
-def _list(cell: str, column: str, where: str) -> object:
+    number = 0
     try:
-        return json.loads(cell) if cell.strip() else None
-    except ValueError as error:
-        raise CalibError(f"{where}: {column} must hold JSON: {error}") from None
+        for batch in _batches(path):
+            nested = [f for f in batch.schema if f.type.num_fields or _is_json(f.type)]
+            for start in range(0, len(batch), BATCH):
+                for record in batch.slice(start, BATCH).to_pylist():
+                    where = f"{path}: row {(number := number + 1)}"
+                    for field in () if as_stored else nested:
+                        record[field.name] = _plain(record[field.name], field.type, where)
+                    yield where, record
+    except (OSError, ValueError, RecursionError, pyarrow.ArrowException) as error:
+        raise CalibError(f"cannot read {path}: {one_line(error)}") from error
 
 
-def read_parquet(path: Path) -> Iterator[Record]:
+def _batches(path: Path) -> Iterator[Any]:
+    import pyarrow.ipc
     import pyarrow.parquet
 
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            batches = file.iter_batches(batch_size=64, use_threads=False)
-            for number, record in enumerate((r for b in batches for r in b.to_pylist()), start=1):
-                yield f"{path}: row {number}", record
-    except (OSError, pyarrow.ArrowException) as error:
-        raise CalibError(f"cannot read {path}: {one_line(error)}") from error
+    with path.open("rb") as file:
+        if ".parquet" in path.name.lower():
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            yield from table.iter_batches(batch_size=BATCH, use_threads=False)
+        elif file.peek(6).startswith(b"ARROW1"):
+            reader = pyarrow.ipc.open_file(file)
+            yield from map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            yield from pyarrow.ipc.open_stream(file)
+
+
+def _is_json(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
+
+
+def _plain(value: Any, kind: Any, where: str) -> Any:
+    """As `from_table`, where the type tells maps and JSON, whose nulls are their own."""
+    if value is None:
+        return None
+    if _is_json(kind):
+        return json.loads(value)
+    if isinstance(value, dict) and kind.num_fields:
+        return {k: _plain(v, kind[k].type, where) for k, v in value.items() if v is not None}
+    if hasattr(kind, "item_type"):
+        return {k: _plain(v, kind.item_type, where) for k, v in value}
+    if isinstance(value, list) and value and not isinstance(value[0], int | float):
+        return [_plain(item, getattr(kind, "value_type", kind), where) for item in value]
+    return value if isinstance(value, str | list) else from_table(value, where)
 
 
 def read_pickle(path: Path) -> Iterator[Record]:
     """A pandas DataFrame, or a list of rows. It is read whole."""
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        with unpacked(path) as file:
             table = pickle.load(file)
         if hasattr(table, "notna"):
             table = table.astype(object).where(table.notna(), None).to_dict("records")
@@ -92,7 +78,12 @@ def read_pickle(path: Path) -> Iterator[Record]:
     if not isinstance(table, list):
         raise CalibError(f"{path} holds a {type(table).__name__}, not a DataFrame or a list")
     for number, record in enumerate(table, start=1):
-        if isinstance(record, dict):
-            arrays = {k: v for k, v in record.items() if normal(k) in LIST_KEYS}
-            record |= {k: v.tolist() for k, v in arrays.items() if hasattr(v, "tolist")}
         yield f"{path}: row {number}", record
+
+
+def plain_records(records: Iterator[Record]) -> Iterator[Record]:
+    """For rows that have been in a table whose types are not known."""
+    for where, record in records:
+        if isinstance(record, dict):
+            record = {key: from_table(value, where) for key, value in record.items()}
+        yield where, record

@@ -1,12 +1,16 @@
 """A file as text, a little at a time, however it was saved."""
 
+import bz2
 import codecs
 import gzip
 import io
+import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from vllm_calib.errors import CalibError, one_line
 
@@ -15,12 +19,35 @@ MAX_ROW = 1 << 24
 GAP = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
 
 
+def _zstandard(file: io.BufferedReader) -> Any:
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(file, "zstd")
+
+
+UNPACKERS: dict[str, Callable[[io.BufferedReader], Any]] = {
+    ".gz": gzip.open,
+    ".zst": _zstandard,
+    ".zstd": _zstandard,
+    ".xz": lzma.open,
+    ".bz2": bz2.open,
+}
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[io.BufferedReader]:
+    with path.open("rb") as file:
+        # Browsers unpack a .gz as they download it, and keep its name.
+        suffix = path.suffix.lower().replace(".gz", "")
+        unpack = UNPACKERS.get(".gz" if file.peek(2)[:2] == b"\x1f\x8b" else suffix)
+        yield io.BufferedReader(unpack(file), 1 << 16) if unpack else file
+
+
 def pieces(path: Path, size: int) -> Iterator[tuple[int, str]]:
     """Each line with its number. One that is longer than `size` comes in several pieces."""
     number = 1
     try:
-        with path.open("rb") as file:
-            raw = io.BufferedReader(gzip.open(file)) if file.peek(2)[:2] == b"\x1f\x8b" else file  # noqa: SIM115
+        with unpacked(path) as raw:
             wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             with io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig") as text:
                 while piece := text.readline(size):
@@ -35,7 +62,7 @@ def pieces(path: Path, size: int) -> Iterator[tuple[int, str]]:
         raise CalibError(
             f"{path}:{number}: this is not {error.encoding} text; save it as UTF-8"
         ) from None
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise CalibError(f"cannot read {path}: {one_line(error)}") from error
 
 

@@ -57,18 +57,6 @@ def read_model_config(model: str, engine_args: dict[str, Any]) -> Any:
             return EngineArgs(model=model, **copy.deepcopy(engine_args)).create_model_config()
 
 
-def load_tokenizer(model_config: Any) -> Any:
-    from transformers import AutoTokenizer
-
-    with told_as(f"cannot load the tokenizer of {model_config.tokenizer}"):
-        return AutoTokenizer.from_pretrained(
-            model_config.tokenizer,
-            revision=model_config.tokenizer_revision,
-            trust_remote_code=model_config.trust_remote_code,
-            token=model_config.hf_token,
-        )
-
-
 def reasoning_config(opens: list[int], closes: list[int]) -> Any:
     """vLLM would get the tags' ids from its tokenizer, which our engine does not load."""
     from vllm.config import ReasoningConfig

@@ -9,7 +9,7 @@ from vllm_calib.config.defaults import CHUNK_SIZE, TEXT_WINDOW
 from vllm_calib.config.generation import Generation
 from vllm_calib.config.options import FLAGS, Options
 from vllm_calib.config.settings import Selection, Settings
-from vllm_calib.data.files import Source, parse_columns
+from vllm_calib.data.files import Places, Source, parse_columns
 from vllm_calib.engine.facts import describe
 from vllm_calib.engine.workers import Workers
 from vllm_calib.errors import CalibError
@@ -23,7 +23,7 @@ from vllm_calib.store.run import Run
 
 def calibrate(
     model: str | os.PathLike[str],
-    data: str | os.PathLike[str],
+    data: Places,
     out: str | os.PathLike[str],
     *,
     capture: str | Iterable[str] | None = None,
@@ -56,7 +56,7 @@ def calibrate(
     job = Job(
         model=os.fspath(model),
         source=Source(
-            os.fspath(data),
+            data,
             parse_columns(column),
             split,
             subset,

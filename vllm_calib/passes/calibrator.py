@@ -15,7 +15,7 @@ from vllm_calib.capture.calls import FirstBadWeight, StartOver
 from vllm_calib.config.defaults import CHUNK_SIZE, TEXT_WINDOW
 from vllm_calib.config.options import FLAGS, Options, require_at_least
 from vllm_calib.config.settings import Selection
-from vllm_calib.data.files import Data, Source, parse_columns
+from vllm_calib.data.files import Data, Places, Source, parse_columns
 from vllm_calib.engine import in_place
 from vllm_calib.engine.facts import describe
 from vllm_calib.engine.feed import EngineFeed
@@ -91,7 +91,7 @@ class Calibrator:
 
     def read(
         self,
-        data: str | os.PathLike[str],
+        data: Places,
         *,
         column: str | Iterable[str] | None = None,
         split: str = "train",
@@ -102,7 +102,7 @@ class Calibrator:
         """Pass data through the model, and generate nothing. Returns its tokens."""
         require_at_least(2, text_window, "text_window")
         before = self._tokens("cannot read")
-        rows = Data(Source(os.fspath(data), parse_columns(column), split, subset, most=max_prompts))
+        rows = Data(Source(data, parse_columns(column), split, subset, most=max_prompts))
         config = self.llm.llm_engine.model_config
         spool = tokenized(rows, config, Path(tempfile.gettempdir()), text_window).spool
         feed, prompts = EngineFeed(Engine.of(self.llm)), iter(spool)

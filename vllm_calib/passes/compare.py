@@ -12,9 +12,10 @@ from tqdm import tqdm
 
 from vllm_calib.data.files import Data, Source
 from vllm_calib.data.spool import Spool
+from vllm_calib.data.tokenizer import load_tokenizer
 from vllm_calib.engine.feed import EngineFeed, Scoring
 from vllm_calib.engine.flags import parse_engine_flags
-from vllm_calib.engine.launch import load_tokenizer, read_model_config, sized_arguments
+from vllm_calib.engine.launch import read_model_config, sized_arguments
 from vllm_calib.engine.start import Engine
 from vllm_calib.errors import CalibError
 from vllm_calib.models.files import require_model
@@ -39,7 +40,9 @@ def compare(
     vocabulary, shortest = configs[0].get_vocab_size(), min(configs, key=lambda c: c.max_model_len)
     top_k = min(top_k or vocabulary, vocabulary)
     folder, context = Path(tempfile.gettempdir()), shortest.max_model_len
-    spool = tokenized(data, configs[0], folder, text_window, context=context, fewest_tokens=2).spool
+    spool = tokenized(
+        data, configs[0], folder, text_window, context=context, fewest_tokens=2, progress=True
+    ).spool
     if not spool.count:
         raise CalibError(f"{data.name} has no row of two tokens or more")
 

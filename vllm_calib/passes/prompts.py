@@ -1,16 +1,20 @@
 """From a user's data to the prompts that a model will read."""
 
+import sys
+from contextlib import closing
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from vllm_calib.data.files import Data
+from vllm_calib.data.files import FIRST_READING, Data
 from vllm_calib.data.prompts import Encoder
 from vllm_calib.data.spool import Spool
-from vllm_calib.engine.launch import load_tokenizer
+from vllm_calib.data.templates import ServedTemplate, Template
+from vllm_calib.data.tokenizer import load_tokenizer
 from vllm_calib.store.manifest import DataFacts
 
 
@@ -19,6 +23,22 @@ class Tokenized:
     spool: Spool
     tokenizer: Any
     facts: DataFacts
+
+
+def tell(data: Data, progress: bool) -> None:
+    """What was not read is told even without `progress`."""
+    for overview in data.overviews:
+        for line in overview.read() * progress + overview.not_read():
+            print(line, file=sys.stderr)
+
+
+def template_for(data: Data, config: Any, now: datetime | None = None) -> Template:
+    """With the model's tokenizer, if the data needs one."""
+    if data.ids_only:
+        return Template(None)
+    if data.source.reading == FIRST_READING:
+        return Template(load_tokenizer(config, of_transformers=True), now)
+    return ServedTemplate(load_tokenizer(config), config, now)
 
 
 def tokenized(
@@ -31,14 +51,25 @@ def tokenized(
     context: int | None = None,
     fewest_tokens: int = 1,
     progress: bool = False,
+    now: datetime | None = None,
 ) -> Tokenized:
-    """`config` is vLLM's of the model. The prompts wait in `folder`."""
-    tokenizer = None if data.ids_only else load_tokenizer(config)
+    """`config` is vLLM's of the model. The prompts wait in `folder`.
+
+    `now` is the time for a template that prints it.
+    """
+    tell(data, progress)
+    template = template_for(data, config, now)
+    tokenizer = template.tokenizer
     sizes = config.get_vocab_size(), context or config.max_model_len, text_window
-    prompts = Encoder(tokenizer, *sizes, new_tokens).prompts(data.rows)
-    wanted = islice((p for p in prompts if len(p.ids) >= fewest_tokens), data.source.most)
-    with tqdm(wanted, "Tokenizing", unit=" prompts", delay=3, disable=not progress) as counted:
-        spool = Spool(counted, folder)
+    encoder = Encoder(tokenizer, *sizes, new_tokens, template)
+    with closing(encoder.prompts(data.rows)) as prompts:
+        wanted = islice((p for p in prompts if len(p.ids) >= fewest_tokens), data.source.most)
+        with tqdm(wanted, "Tokenizing", unit=" prompts", delay=3, disable=not progress) as counted:
+            spool = Spool(counted, folder)
+    if len(data.overviews) > 1 and spool.count == data.source.most:
+        print(f"Only the first {spool.count:,} prompts are read, in this order", file=sys.stderr)
+    for part, rows in sorted(encoder.left_out.items()):
+        print(f"The model's chat template leaves out {part} in {rows:,} rows", file=sys.stderr)
     facts = DataFacts(
         name=data.name,
         sha256=data.sha256,
@@ -46,5 +77,8 @@ def tokenized(
         prompt_tokens=spool.tokens,
         truncated_rows=spool.truncated,
         skipped_rows=data.skipped,
+        reading=data.source.reading,
     )
+    if data.has_chats and template.reads_clock:
+        facts.template_time = template.now.isoformat()
     return Tokenized(spool, tokenizer, facts)

@@ -90,6 +90,10 @@ class DataFacts(Section):
     prompt_tokens: int | None = None
     truncated_rows: int | None = None
     skipped_rows: int | None = None
+    reading: int | None = None
+    """The version of the rules that made prompts of the data. Without it, the first."""
+    template_time: str | None = None
+    """What a chat template that prints the date was told."""
 
 
 class Identity(Section):

@@ -17,7 +17,8 @@ def think_tags(tokenizer: Any) -> list[list[int]] | None:
     """The ids of both tags, for a model that has them."""
     if tokenizer is None:
         return None
-    if CLOSES not in tokenizer.get_added_vocab() and CLOSES not in str(tokenizer.chat_template):
+    template = getattr(tokenizer, "chat_template", None)  # Mistral's has none
+    if CLOSES not in tokenizer.get_added_vocab() and CLOSES not in str(template):
         return None
     return [tokenizer.encode(tag, add_special_tokens=False) for tag in (OPENS, CLOSES)]
 

@@ -29,12 +29,13 @@ from vllm_calib.engine.start import driven
 from vllm_calib.errors import CalibError
 from vllm_calib.export.outputs import exports
 from vllm_calib.models.files import require_model
-from vllm_calib.passes.prompts import Tokenized, tokenized
+from vllm_calib.passes.prompts import Tokenized
 from vllm_calib.passes.run import identity
 from vllm_calib.passes.run.checkpoints import Cadence, Checkpoints
 from vllm_calib.passes.run.interrupts import deferred_interrupts
 from vllm_calib.passes.run.job import Job
 from vllm_calib.passes.run.loop import Loop
+from vllm_calib.passes.run.reading import read_data, read_prompts
 from vllm_calib.passes.run.replays import require_disk, run_passes
 from vllm_calib.passes.run.trace_rows import think_tags
 from vllm_calib.passes.run.traces import Traces
@@ -63,7 +64,7 @@ def run_job(job: Job) -> Run:
     check_spelling()
     _refuse_finished(job, None)
     job.require_ray()
-    data = Data(job.source)
+    data = read_data(job)
     require_model(job.model, job.engine_args)
     with layout.locked(), ThreadPoolExecutor(2, "calib-ending") as background:
         prepared = _prepare(job, data)
@@ -106,14 +107,7 @@ def _prepare(job: Job, data: Data) -> Prepared:
     _refuse_finished(job, settings)
     _check(job, settings, config)
 
-    prompts = tokenized(
-        data,
-        config,
-        job.layout.folder,
-        job.text_window,
-        new_tokens=generation.max_new_tokens,
-        progress=job.progress,
-    )
+    prompts = read_prompts(job, data, config)
     found = identity.identify(job, launch, config, prompts.spool)
     if generation.logits_top_k:
         engine_args.setdefault("max_logprobs", generation.logits_top_k)

@@ -1,0 +1,83 @@
+"""What was read of the data and what was not, in a few lines for the user."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from vllm_calib.data.rows import Chat, Corpus, Parsed, Row, Text, size
+from vllm_calib.data.values import characters
+
+MUCH = 0.1
+"""Of the text that was read."""
+SENTENCE = 40
+"""Characters. So many in a row that counts as empty are worth a word."""
+SHOWN, MOST_KEYS = 5, 1000
+
+
+class Overview:
+    """Of one source."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.first: Row | None = None
+        self.shapes = Counter[str]()
+        self.columns: dict[str, dict[str, None]] = {}
+        self.size = 0
+        self.unread = Counter[str]()
+        self.in_empty_rows: set[str] = set()
+        self.remarks: list[str] = []
+
+    def add(self, parsed: Parsed) -> None:
+        row, shape, read, unread = parsed
+        for name, value in unread.items():
+            if (length := characters(value)) and (
+                name in self.unread or len(self.unread) < MOST_KEYS
+            ):
+                self.unread[name] += length
+                if row is None and length >= SENTENCE:
+                    self.in_empty_rows.add(name)
+        if row is not None:
+            self.first = self.first or row
+            self.size += size(row)
+            self.shapes[shape] += 1
+            self.columns.setdefault(shape, {}).update(dict.fromkeys(read))
+
+    def remark(self, text: str) -> None:
+        if len(self.remarks) <= SHOWN and text not in self.remarks:
+            self.remarks.append(text)
+
+    def read(self) -> list[str]:
+        if self.first is None:
+            return []
+        shapes = [
+            f"{count:,} x {shape}" + (f" ({', '.join(names)})" if names else "")
+            for shape, count in self.shapes.most_common()
+            for names in [self.columns[shape]]
+        ]
+        return [f"Read {self.name}: {'; '.join(shapes)}", f"  First: {_start(self.first)}"]
+
+    def not_read(self) -> list[str]:
+        keys = [
+            f"{name[:60]!r} ({length:,} characters)"
+            for name, length in self.unread.most_common()
+            if length >= MUCH * self.size or name in self.in_empty_rows
+        ]
+        lines = [f"{listed(keys)}. --column can choose a key"] if keys else []
+        lines += self.remarks[:SHOWN] + ["and more"] * (len(self.remarks) > SHOWN)
+        return [f"Not read in {self.name}: {line}" for line in lines]
+
+
+def listed(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:SHOWN]) + f" and {len(names) - SHOWN:,} more" * (len(names) > SHOWN)
+
+
+def _start(row: Row) -> str:
+    def cut(text: str, length: int) -> str:
+        return repr(text[:length]) + "..." * (len(text) > length)
+
+    if isinstance(row, Chat):
+        turns = [f"{m['role']} {cut(m['content'], 60)}" for m in row.messages[:3]]
+        return ", ".join(turns + ["..."] * (len(row.messages) > 3))
+    if isinstance(row, Corpus):
+        return cut(next(row.blocks()), 80)
+    return cut(row.text, 80) if isinstance(row, Text) else f"{row.ids[:12]}"

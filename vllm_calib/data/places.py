@@ -1,0 +1,105 @@
+"""The files that a path, a folder or a glob stands for, and the kind of each."""
+
+import glob
+import os
+import re
+from pathlib import Path
+
+from vllm_calib.data.text import UNPACKERS
+from vllm_calib.errors import CalibError, one_line
+
+KINDS = {
+    "JSON Lines": (".jsonl", ".ndjson"),
+    "JSON": (".json",),
+    "CSV": (".csv", ".tsv"),
+    "Parquet": (".parquet",),
+    "Arrow": (".arrow", ".feather"),
+    "plain text": (".txt", ".text", ".md", ".raw", ".utf8"),
+    "pickle": (".pkl", ".pickle"),
+}
+ABOUT_DATA = re.compile(
+    r"(readme|licen[cs]e|notice)(\.md|\.txt)?|(dataset_infos?|dataset_dict|state)\.json"
+    r"|.*\.mix\.json",
+    re.IGNORECASE,
+)
+
+
+def kind_of(path: Path) -> str | None:
+    name = Path(path.name.lower())
+    name = name.with_suffix("") if name.suffix in UNPACKERS else name
+    inner = kind_of(name.with_suffix("")) if name.suffix == ".utf8" else None
+    return inner or next((kind for kind, known in KINDS.items() if name.suffix in known), None)
+
+
+def unknown_kind(place: Path | str) -> CalibError:
+    kinds = ", ".join(f"{kind} ({' '.join(suffixes)})" for kind, suffixes in KINDS.items())
+    return CalibError(f"cannot read {place}: data must be {kinds}, or hf:NAME")
+
+
+def files_of(place: str, split: str, subset: str | None) -> tuple[list[Path], list[Path]]:
+    """Those to read, in order, and those beside them that are left out."""
+    if os.path.isdir(place):  # noqa: PTH112
+        read, found = _folder(Path(place), split, subset)
+    elif os.path.lexists(place) or glob.escape(place) == place:
+        return [Path(place)], []
+    else:
+        matches = glob.glob(os.path.expanduser(place), recursive=True)  # noqa: PTH111, PTH207
+        if not matches:
+            raise CalibError(f"cannot read {place}: no file matches")
+        read, found = [], []
+        for path in sorted(map(Path, matches), key=_natural):
+            inner = _folder(path, split, subset) if path.is_dir() else ([path], [path])
+            read, found = read + inner[0], found + inner[1]
+    read = [p for p in dict.fromkeys(read) if kind_of(p) and not ABOUT_DATA.fullmatch(p.name)]
+    if not read:
+        raise unknown_kind(f"{place}, which has no data file")
+    taken = set(read)
+    left = [p for p in dict.fromkeys(found) if p not in taken and not ABOUT_DATA.fullmatch(p.name)]
+    return read, left
+
+
+def _folder(folder: Path, split: str, subset: str | None) -> tuple[list[Path], list[Path]]:
+    """The files of the split, and all files."""
+    if subset and (folder / subset).is_dir():
+        folder = folder / subset
+    if (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file():
+        return _saved(folder, split), []
+
+    def refuse(error: OSError) -> None:
+        raise CalibError(f"cannot read {error.filename}: {one_line(error)}")
+
+    found: list[Path] = []
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith((".", "__"))]
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    found.sort(key=_natural)
+
+    def names_split(path: Path, name: str) -> bool:
+        word = rf"(?<![a-z]){re.escape(name.lower())}(?![a-z])"
+        return bool(kind_of(path) and re.search(word, str(path.relative_to(folder)).lower()))
+
+    if of_split := [path for path in found if names_split(path, split)]:
+        return of_split, found
+    if split != "train":
+        raise CalibError(f"cannot read {folder}: no file has the split {split!r} in its name")
+    return found, found
+
+
+def _saved(folder: Path, split: str) -> list[Path]:
+    """By `save_to_disk`. The folder may also hold caches of other versions of the rows."""
+    import datasets
+
+    try:
+        saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
+    except Exception as error:  # from fsspec, Arrow or its own checks
+        raise CalibError(f"cannot read {folder}: {one_line(error)}") from error
+    if isinstance(saved, dict):
+        if split not in saved:
+            raise CalibError(f"{folder} has no split {split!r}: --split is one of {list(saved)}")
+        saved = saved[split]
+    return [Path(file["filename"]) for file in saved.cache_files]
+
+
+def _natural(path: Path) -> list[str]:
+    """Shard 2 comes before shard 10."""
+    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), str(path)]
