@@ -45,7 +45,7 @@ def encoding(tokenizer: Any) -> Callable[[str, bool], list[int]]:
         return lambda text, special: tokenizer.encode(
             text, add_special_tokens=special, verbose=False
         )
-    # The same ids without each token's place in the text, which takes much of the time.
+    # The same ids, faster: it does not work out each token's place in the text.
     tokenizer.encode("")  # this turns off any padding and truncation that were saved with it
     encode = tokenizer.backend_tokenizer.encode_batch_fast
     return lambda text, special: encode([text], add_special_tokens=special)[0].ids
