@@ -15,7 +15,8 @@ from vllm_calib.store.unfinished import last_good_checkpoint
 pytestmark = pytest.mark.gpu
 
 COMMAND = """
-import sys, forked
+import sys
+from helpers import forked
 forked.on_write("os.rename", "manifest.json", int(sys.argv[1]), forked.kill)()
 sys.exit(forked.cli.main(sys.argv[2:]))
 """

@@ -30,14 +30,14 @@ def compared(folder, *words):
     return ended, json.loads(files[-1].read_text()) if files[-1].exists() else None
 
 
-@pytest.mark.parametrize("top_k", [0, 40])
-def test_it_equals_the_oracle(top_k, tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("top_k", "layers"), [(0, "auto"), (40, "auto"), (40, 2)])
+def test_it_equals_the_oracle(top_k, layers, tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
     models = [tiny("qwen3_moe"), tiny("qwen3_moe", 1), tiny("qwen3_moe")]
     broken = shutil.copytree(tiny("llama"), tmp_path / "broken")
     (broken / "model.safetensors").write_bytes(b"no tensors")
     models[1:1] = [broken, tiny("llama")] if top_k else []
-    ended, found = compared(tmp_path, *models, "--top-k", top_k)
+    ended, found = compared(tmp_path, *models, "--top-k", top_k, "--stream-layers", layers)
 
     assert ended.status == (1 if top_k else 0)
     assert ("top 40 tokens" in ended.output, found["kl_top_k"]) == (bool(top_k), top_k or None)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_calib.capture import callbacks, calls, process
 from vllm_calib.capture.overrides import early_exit
 from vllm_calib.config.settings import Settings
+from vllm_calib.config.streaming import Stages
 from vllm_calib.system.refusals import passed_on
 
 if TYPE_CHECKING:
@@ -16,6 +17,11 @@ def start_session(runner: Any) -> "Session | None":
     early_exit.check_loaded(runner, settings)
     callbacks.require_switches(settings, runner)
     process.note_runner(runner)
+    if (plan := Stages.of(runner.vllm_config)) is not None:
+        from vllm_calib.capture.stages.pipeline import Pipeline
+
+        callbacks.require_none_streamed()
+        runner.calib_stages = Pipeline(runner, plan, settings)
     if not settings.capturing:
         return None
     from vllm_calib.capture.session import Session

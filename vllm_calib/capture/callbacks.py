@@ -72,6 +72,13 @@ def require_none() -> None:
         raise _out_of_reach(name)
 
 
+def require_none_streamed() -> None:
+    for name in registered:
+        raise CalibError(
+            f"a callback for {name!r} needs all layers loaded: set stream_layers='off'"
+        )
+
+
 def _require_switch(hook: str, settings: Settings) -> None:
     if not is_switched_on(hook, settings):
         raise CalibError(

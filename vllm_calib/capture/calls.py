@@ -81,6 +81,27 @@ class FirstBadWeight(RunnerCall[str | None]):
         return reload.first_bad_weight(runner)
 
 
+class OpenStage(RunnerCall[None]):
+    stage: int
+    lengths: list[int]
+    """Of each prompt, by its number."""
+
+    def run(self, runner: Any) -> None:
+        runner.calib_stages.open(self.stage, self.lengths)
+
+
+class Checksums(NamedTuple):
+    """Of the hidden states."""
+
+    read: int
+    written: int
+
+
+class EndStage(RunnerCall[Checksums]):
+    def run(self, runner: Any) -> Checksums:
+        return runner.calib_stages.states.end_stage()
+
+
 class Drive(Call[None]):
     """From now on, requests come from our driver, which numbers the domains for all engines."""
 
@@ -120,6 +141,7 @@ class Counts(Struct):
     tokens: int
     """Those that the mask let through."""
     is_torn: bool
+    has_statistics: bool
     sites: list[SiteCount]
 
 
@@ -128,7 +150,9 @@ class Audit(Call[Counts]):
         from vllm_calib.capture.audit import site_counts
 
         sites = site_counts(session.statistics)
-        return Counts(sum(session.own_tokens()), session.open_steps > 0, sites)
+        return Counts(
+            sum(session.own_tokens()), session.open_steps > 0, bool(session.statistics), sites
+        )
 
 
 class Description(Struct):
@@ -261,6 +285,8 @@ class OpenLayerGroup(Call[None]):
         if self.is_replay:
             session.statistics = {COVARIANCE: session.covariance}
             session.listeners.muted = True
+            if session.stages is not None:
+                session.stages.states.replay()
             session.requests.live = {}  # the runner forgets the last pass's only in its next step
             session.tokens.zero_()
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
@@ -35,6 +36,10 @@ class Session:
         self.config, self.settings = runner.vllm_config, settings
         check_config(self.config)
         self.ranks, is_alone = Ranks.of(self.config), process.is_alone(self.config)
+        self.stages = stages = runner.calib_stages
+        """In a streamed model, a session lasts for one stage."""
+        if stages is not None:
+            self.ranks, is_alone = replace(self.ranks, is_last_stage=stages.is_last), False
         self.last_layer = settings.last_layer(runner.model_config.get_total_num_hidden_layers())
         self.requests = Requests()
         # Sequence parallelism pads a step to a multiple of the ranks.
@@ -105,9 +110,15 @@ class Session:
         if self.covariance is None:
             return 0
         with passed_on(), torch.inference_mode():
+            spare = self.stages.plan.spare if self.stages else spare
             budget = covariance_budget(self.config, self.settings.options, spare)
             limit = growth_limit(self.config, budget, spare)
             return self.covariance.allocate(budget, limit, process.is_driven(self.config))
+
+    def release(self) -> None:
+        """Give the statistics' memory back. The layers that are left behind still refer to it."""
+        for collector in self.statistics.values():
+            collector.release()
 
     def close(self) -> None:
         if self.on_close is not None:

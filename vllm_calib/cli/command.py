@@ -68,7 +68,7 @@ def run_and_report(job: "Job", words: Sequence[str]) -> None:
 
 def _state(job: "Job") -> list[int]:
     """Changes with each commit."""
-    paths = job.layout.checkpoint, job.layout.stats
+    paths = job.layout.checkpoint, job.layout.stats, *sorted(job.layout.stages.glob("*.stats"))
     return [path.stat().st_mtime_ns for path in paths if os.path.exists(path)]  # noqa: PTH110
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_calib.cli import command, flags
+from vllm_calib.config.streaming import parse_stream_layers
 from vllm_calib.errors import CalibError
 
 TOP_K = 128
@@ -30,6 +31,7 @@ def add_parser(commands: Any) -> None:
         help=f"KL is over MODEL's N likeliest tokens and the rest as one; 0 for all "
         f"(default: {TOP_K})",
     )
+    flags.add_stream_flag(parser)
     parser.add_argument("--out", metavar="FILE.json", type=Path, help="also write the figures here")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
@@ -40,6 +42,7 @@ def _compare(arguments: argparse.Namespace) -> None:
 
     require_at_least(0, arguments.top_k, "--top-k")
     require_at_least(2, arguments.text_window, "--text-window")
+    asked = parse_stream_layers(arguments.stream_layers)
     if arguments.max_prompts is not None:
         require_at_least(1, arguments.max_prompts, "--max-prompts")
     if arguments.out:
@@ -53,7 +56,7 @@ def _compare(arguments: argparse.Namespace) -> None:
     models, source = [arguments.model, *arguments.candidates], flags.source_of(arguments)
     sizes = arguments.text_window, arguments.top_k
     with command.only_results_on_stdout():
-        found = compare(models, source, *sizes, arguments.engine_flags)
+        found = compare(models, source, *sizes, arguments.engine_flags, asked)
     text = json.dumps(found, indent=2)
     print(text if arguments.json else table(found))
     if arguments.out:

@@ -107,3 +107,13 @@ def add_writer(commands: Any, name: str, meaning: str, out: str) -> argparse.Arg
     parser = commands.add_parser(name, help=meaning, allow_abbrev=False)
     parser.add_argument("--out", metavar="PATH", type=Path, required=True, help=out)
     return parser
+
+
+def add_stream_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--stream-layers",
+        default="auto",
+        metavar="auto|off|N",
+        help="load N layers at a time, and pass all the data through them "
+        "(default: auto, which does so if the model does not fit)",
+    )

@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_calib.cli import command, flags
 from vllm_calib.config.defaults import GIB
-from vllm_calib.config.options import Options
+from vllm_calib.config.options import Options, require_at_least
 from vllm_calib.config.registry import STATISTICS
 from vllm_calib.config.settings import Selection, Settings
 from vllm_calib.config.spelling import check_spelling
+from vllm_calib.config.streaming import parse_stream_layers
 from vllm_calib.errors import CalibError
 
 if TYPE_CHECKING:
     from vllm_calib.plan.setup import Setup
+    from vllm_calib.plan.stages import Streamed
     from vllm_calib.plan.verdict import Verdict
-
+TOKENS = 1 << 20
 # vLLM's own parser takes ten seconds to import, so the usual flags are read here.
 ENGINE_FLAGS: list[tuple[tuple[str, ...], type]] = [
     (("--tensor-parallel-size", "-tp"), int),
@@ -53,6 +55,14 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--max-new-tokens", type=int, default=0, metavar="N", help="as for run (default: 0)"
     )
+    flags.add_stream_flag(parser)
+    parser.add_argument(
+        "--tokens",
+        type=int,
+        default=TOKENS,
+        metavar="N",
+        help=f"the size of the data, for a streamed run's hidden states (default: {TOKENS})",
+    )
     for names, kind in ENGINE_FLAGS:
         how: Any = {"action": "store_const", "const": True} if kind is bool else {"type": kind}
         parser.add_argument(*names, help=argparse.SUPPRESS, **how)
@@ -67,14 +77,20 @@ def _gibibytes(text: str) -> int:
 
 def _plan(arguments: argparse.Namespace) -> None:
     from vllm_calib.plan import verdict
+    from vllm_calib.plan.stages import choose
 
-    setup = _setup(arguments)
-    verdicts = [verdict.of_memory(setup, arguments.max_new_tokens > 0)]
-    verdicts += [verdict.of_disk(setup, arguments.out)] if arguments.out else []
+    require_at_least(1, arguments.tokens, "--tokens")
+    setup, generates = _setup(arguments), arguments.max_new_tokens > 0
+    asked = parse_stream_layers(arguments.stream_layers)
+    if streamed := choose(setup, asked, generates, arguments.tokens):
+        setup = streamed.setup
+    verdicts = [verdict.of_stages(streamed) if streamed else verdict.of_memory(setup, generates)]
+    hidden = streamed.disk_bytes if streamed else 0
+    verdicts += [verdict.of_disk(setup, arguments.out, 0, hidden)] if arguments.out else []
     verdicts += [] if arguments.memory else [verdict.of_gpus(setup)]
     worst = min(verdicts, key=lambda found: ("no", "maybe", "yes").index(found.fits))
-    found = {"model": arguments.model} | _figures(setup, worst)
-    print(json.dumps(found, indent=2) if arguments.json else _table(found, worst))
+    found = {"model": arguments.model} | _figures(setup, streamed, worst)
+    print(json.dumps(found, indent=2) if arguments.json else _table(found, streamed, worst))
     if worst.fits == "no":
         raise CalibError(str(worst))
 
@@ -115,12 +131,12 @@ def _setup(arguments: argparse.Namespace) -> "Setup":
     return Setup(shape, settings, given, Device.of_this_machine(workers_of(given)))
 
 
-def _figures(setup: "Setup", verdict: "Verdict") -> dict[str, Any]:
+def _figures(setup: "Setup", streamed: "Streamed | None", verdict: "Verdict") -> dict[str, Any]:
     from vllm_calib.plan.disk import disk_of
     from vllm_calib.plan.fit import fit
     from vllm_calib.plan.setup import workers_of
 
-    memory, disk, device = fit(setup), disk_of(setup), setup.device
+    memory, disk, device = streamed.memory if streamed else fit(setup), disk_of(setup), setup.device
     statistics = {
         name: {
             "memory": memory.statistics.get(name, 0),
@@ -142,13 +158,20 @@ def _figures(setup: "Setup", verdict: "Verdict") -> dict[str, Any]:
         "kv_cache_tokens": memory.cache_tokens,
         "passes": memory.passes,
         "disk": disk.finished,
-        "peak_disk": disk.peak,
+        "peak_disk": disk.peak + (streamed.disk_bytes if streamed else 0),
+        "streaming": streamed
+        and {
+            "bounds": streamed.bounds,
+            "hidden_states": streamed.hidden_bytes,
+            "kept": streamed.hidden_place,
+            "expanded": bool(streamed.quantization),
+        },
         "doubt": setup.doubt,
         **verdict._asdict(),
     }
 
 
-def _table(found: dict[str, Any], verdict: "Verdict") -> str:
+def _table(found: dict[str, Any], streamed: "Streamed | None", verdict: "Verdict") -> str:
     from vllm_calib.plan.fit import size
     from vllm_calib.report.document import printable
 
@@ -167,6 +190,7 @@ def _table(found: dict[str, Any], verdict: "Verdict") -> str:
         "",
         *command.aligned(rows),
         "",
+        *[str(streamed)] * bool(streamed),
         f"Passes over the data: {found['passes']}",
         f"Disk: {size(found['disk'])} at the end, and up to {size(found['peak_disk'])} before",
     ]

@@ -9,6 +9,7 @@ from vllm_calib.cli import command, flags
 from vllm_calib.config.defaults import CHUNK_SIZE
 from vllm_calib.config.options import Options
 from vllm_calib.config.settings import Selection
+from vllm_calib.config.streaming import parse_stream_layers
 
 RUN_FLAGS: list[flags.Flag] = [
     ("--max-new-tokens", int, 0, "also generate, capture and keep up to N tokens after a prompt"),
@@ -35,6 +36,7 @@ def add_parser(commands: Any) -> None:
     flags.add_data_flags(run)
     run.add_argument("--out", metavar="RUN", required=True, help="the folder to write to")
     flags.add_capture_flags(run)
+    flags.add_stream_flag(run)
     run.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
     flags.add_flags(run, RUN_FLAGS)
     flags.add_checkpoint_flags(run, "1 for small state, and under 5%% of the time for large")
@@ -69,5 +71,6 @@ def _run(arguments: argparse.Namespace) -> None:
         checkpoint_every=flags.checkpoint_every(arguments),
         replicas=arguments.replicas,
         ray_address=arguments.ray_address,
+        stream_layers=parse_stream_layers(arguments.stream_layers),
     )
     command.run_and_report(job, arguments.words)

@@ -54,3 +54,7 @@ GRAM_TILE = 128
 
 EMPTY_KEY = 2**63 - 1
 """The key of a slot of the reservoir that holds nothing."""
+
+
+FIRST_WITH_FP8 = (8, 9)
+"""The compute capability from which a GPU has FP8 kernels."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 
+from vllm_calib.config.defaults import FIRST_WITH_FP8
 from vllm_calib.config.settings import Settings
 from vllm_calib.config.spelling import check_spelling
 from vllm_calib.doctor.finding import Finding
@@ -11,7 +12,6 @@ from vllm_calib.models.config import Quantization
 from vllm_calib.models.shape import Shape
 
 CONFLICTS = "VLLM_USE_FLASHINFER_MOE_FP16", "VLLM_USE_V2_MODEL_RUNNER"
-FIRST_WITH_FP8 = (8, 9)
 LESS = "--capture routing-stats,router-logits-stats may still work"
 
 

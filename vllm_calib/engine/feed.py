@@ -113,9 +113,9 @@ class EngineFeed:
         return describe(self.config)
 
     def read(
-        self, prompts: Iterable[tuple[Prompt, str, Scoring | None]]
+        self, prompts: Iterable[tuple[Prompt, str, Scoring | None]], first: int = 0
     ) -> Iterator[tuple[int, Output]]:
-        """Pass these through, each with its domain. Yields each one's place and output as it ends.
+        """Pass these through, each with its domain. Yields each one's number and output as it ends.
 
         The engine is left idle, also by an error or Ctrl-C.
         """
@@ -123,7 +123,7 @@ class EngineFeed:
 
         batch = uuid.uuid4().hex  # the engine may have other users' requests, before and after
         try:
-            for number, (prompt, domain, scoring) in enumerate(prompts):
+            for number, (prompt, domain, scoring) in enumerate(prompts, first):
                 self.send(Request(f"{number}-{batch}", number, prompt, domain, Open(), scoring))
             while self.running:
                 for output in self.next_outputs():

@@ -25,6 +25,8 @@ def matching_folder(config: Any, following: Any) -> Path | None:
         running.quantization
         or following.quantization
         or config.parallel_config.enable_eplb
+        or config.offload_config.prefetch.offload_group_size  # its own copies would stay
+        or config.offload_config.uva.cpu_offload_gb
         or running.architecture not in FAMILIES
         or loading.load_format not in ("auto", "safetensors")
         or _settled(running.hf_config.to_dict()) != _settled(following.hf_config.to_dict())

@@ -75,9 +75,9 @@ def sized_arguments(model_config: Any, longest: int, given: dict[str, Any]) -> d
     return {"max_model_len": context} | text_only | given
 
 
-def marked(arguments: dict[str, Any], key: str) -> dict[str, Any]:
+def marked(arguments: dict[str, Any], key: str, value: object = True) -> dict[str, Any]:
     """With a mark that the workers can see."""
-    extra = (arguments.get("additional_config") or {}) | {key: True}
+    extra = (arguments.get("additional_config") or {}) | {key: value}
     return arguments | {"additional_config": extra}
 
 

@@ -36,7 +36,7 @@ class Workers:
     def audit(self, expected_tokens: int | None, when: str) -> int:
         """Return the tokens captured, once every site has been found to hold exactly those."""
         reports = self.call(calls.Audit())
-        if not any(report.sites for report in reports):
+        if not all(report.has_statistics for report in reports):
             raise CalibError(calls.NO_CAPTURE)
         if any(report.is_torn for report in reports):
             raise CalibError(f"{when}: a forward pass stopped halfway, so the statistics are torn")

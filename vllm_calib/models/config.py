@@ -68,12 +68,17 @@ class Quantization(NamedTuple):
 
     @classmethod
     def of(cls, config: dict[str, Any], asked: str | None) -> "Quantization":
-        stored = config.get("quantization_config") or {}
+        stored = (
+            config.get("quantization_config") or text_part(config).get("quantization_config") or {}
+        )
         if not isinstance(stored, dict):
             raise CalibError("config.json has a quantization_config that is no object")
-        if not (method := stored.get("quant_method") or asked):
+        if not (
+            method := stored.get("quant_method") or ("producer" in stored and "modelopt") or asked
+        ):
             return cls(None, None)
-        named = f"{method} {stored.get('quant_algo')} {stored.get('format')}".lower()
+        algorithm = (stored.get("quantization") or stored).get("quant_algo")
+        named = f"{method} {algorithm} {stored.get('format')}".lower()
         if "fp8" in named.replace("_", " ").split() or "float-quantized" in named:
             return cls(method, 8, is_fp8=True)
         schemes = [stored, *(stored.get("config_groups") or {}).values()]

@@ -9,6 +9,7 @@ from vllm_calib.config.defaults import CHUNK_SIZE, TEXT_WINDOW
 from vllm_calib.config.generation import Generation
 from vllm_calib.config.options import FLAGS, Options
 from vllm_calib.config.settings import Selection, Settings
+from vllm_calib.config.streaming import parse_stream_layers
 from vllm_calib.data.files import Places, Source, parse_columns
 from vllm_calib.engine.facts import describe
 from vllm_calib.engine.workers import Workers
@@ -44,6 +45,7 @@ def calibrate(
     checkpoint_every_chunks: int | None = None,
     replicas: int | None = None,
     ray_address: str | None = None,
+    stream_layers: str | int = "auto",
     **engine_args: Any,
 ) -> Run:
     """Pass data through a model, and write the run to the folder `out`.
@@ -78,6 +80,7 @@ def calibrate(
         checkpoint_every={"imatrix": checkpoint_every_chunks},
         replicas=replicas,
         ray_address=ray_address,
+        stream_layers=parse_stream_layers(stream_layers),
     )
     return run_job(job)
 

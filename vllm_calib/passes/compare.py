@@ -3,6 +3,7 @@
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import closing
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
@@ -10,18 +11,19 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from vllm_calib.config.streaming import StreamLayers
 from vllm_calib.data.files import Data, Source
 from vllm_calib.data.spool import Spool
 from vllm_calib.data.tokenizer import load_tokenizer
 from vllm_calib.engine.feed import EngineFeed, Scoring
 from vllm_calib.engine.flags import parse_engine_flags
 from vllm_calib.engine.launch import read_model_config, sized_arguments
-from vllm_calib.engine.start import Engine
 from vllm_calib.errors import CalibError
 from vllm_calib.models.files import require_model
-from vllm_calib.passes.calibrator import OF_THE_CHECKPOINT, Calibrator
+from vllm_calib.passes.calibrator import OF_THE_CHECKPOINT
 from vllm_calib.passes.divergence import Sums, prompt_sums, summarized
 from vllm_calib.passes.prompts import tokenized
+from vllm_calib.passes.scored_engines import Engines
 from vllm_calib.system.atomic import writing
 
 STEP_TOKENS = 2048
@@ -31,7 +33,12 @@ IN_FLIGHT = 1 << 24
 
 
 def compare(
-    models: Sequence[str], source: Source, text_window: int, top_k: int, engine_flags: Sequence[str]
+    models: Sequence[str],
+    source: Source,
+    text_window: int,
+    top_k: int,
+    engine_flags: Sequence[str],
+    stream_layers: StreamLayers,
 ) -> dict[str, Any]:
     """A candidate that cannot be scored gets an `error` in place of its figures."""
     data = Data(source)
@@ -49,20 +56,24 @@ def compare(
     arguments = {"enforce_eager": True, "max_num_batched_tokens": STEP_TOKENS} | given
     arguments |= {"skip_tokenizer_init": True, "max_logprobs": -1, "enable_prefix_caching": False}
     arguments = sized_arguments(shortest, spool.longest, arguments)
-    rows = []
+    common = {name: value for name, value in arguments.items() if name not in OF_THE_CHECKPOINT}
+    rows: list[dict[str, Any]] = []
+    first: list[Sums] | None = None
     with (
-        Calibrator(models[0], capture=(), max_layer=-1, **arguments) as live,
         tempfile.TemporaryDirectory(prefix="vllm-calib-") as scratch,
+        closing(Engines(spool, stream_layers, Path(scratch))) as engines,
     ):
         shape = spool.tokens - spool.count, top_k + 1
         scorer = Scorer(spool, shape, top_k == vocabulary, Path(scratch))
-        first = scorer.score(live, is_first=True)
-        rows.append({"model": models[0]} | summarized(first, None))
-        for model in models[1:]:
+        for model, config in zip(models, configs, strict=True):
             try:
-                live.swap(model)
-                rows.append({"model": model} | summarized(scorer.score(live, False), first))
+                with engines.ready(model, config, common if rows else arguments) as feed:
+                    sums = scorer.score(feed, model, is_first=not rows)
+                rows.append({"model": model} | summarized(sums, first))
+                first = first or sums
             except CalibError as error:
+                if not rows:
+                    raise
                 print(f"{model}: {error}", file=sys.stderr)
                 rows.append({"model": model, "error": str(error)})
     facts = {"name": data.name, "sha256": data.sha256, "prompts": spool.count}
@@ -94,26 +105,27 @@ class Scorer:
         self.spool, self.top_k, self.is_whole, self.folder = spool, shape[1] - 1, is_whole, folder
         self.tokens = shape[0]
 
-    def score(self, live: Calibrator, is_first: bool) -> list[Sums]:
-        sums, prompts, feed = [], iter(self.spool), EngineFeed(Engine.of(live.llm))
+    def score(self, feed: EngineFeed, model: str, is_first: bool) -> list[Sums]:
+        sums: list[Sums] = []
+        prompts = iter(self.spool)
         batch_size = max(IN_FLIGHT // (self.spool.longest * self.top_k), 1)
         with (
             writing(self.folder),
             (self.folder / "first").open("wb" if is_first else "rb") as file,
-            tqdm(total=self.tokens, desc=live.model, unit="tok", smoothing=0) as bar,
+            tqdm(total=self.tokens, desc=model, unit="tok", smoothing=0) as bar,
         ):
             while batch := list(islice(prompts, batch_size)):
                 firsts = [] if is_first else [(np.load(file), np.load(file)) for _ in batch]
                 chosen = [ids[:, 1:].tobytes() for ids, _ in firsts]
-                asked = zip_longest(batch, chosen)
+                asked = ((p, "", Scoring(self.top_k, c)) for p, c in zip_longest(batch, chosen))
                 found = {}
-                for index, output in feed.read((p, "", Scoring(self.top_k, c)) for p, c in asked):
+                for index, output in feed.read(asked, len(sums)):
                     assert output.scores is not None
-                    found[index] = output.scores
+                    found[index - len(sums)] = output.scores
                     bar.update(len(output.scores[0]))
                 for index, (ids, logprobs) in sorted(found.items()):
                     if np.isnan(logprobs).any() or np.isinf(logprobs[:, 0]).any():
-                        raise CalibError(f"{live.model} predicts NaN or infinity")
+                        raise CalibError(f"{model} predicts NaN or infinity")
                     if is_first:
                         np.save(file, ids)
                         np.save(file, logprobs)

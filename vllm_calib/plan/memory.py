@@ -23,9 +23,11 @@ GRAPH_SIZES = 1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)
 class Worker:
     """The first rank of one pipeline stage."""
 
-    def __init__(self, setup: Setup, stage: int) -> None:
+    def __init__(self, setup: Setup, stage: int, layers: range | None = None) -> None:
+        """`layers` are those that are loaded, if the model is streamed."""
         self.setup, self.hidden, self.options = setup, setup.shape.hidden, setup.settings.options
-        self.layers = [setup.shape.layers[index] for index in setup.layers_of(stage)]
+        indices = setup.layers_of(stage) if layers is None else layers
+        self.layers = [setup.shape.layers[index] for index in indices]
         self.is_first, self.is_last = stage == 0, stage == setup.stages - 1
         self.expert_ranks = setup.tensors * setup.engines
         self.owners = 1 if setup.given.get("enable_eplb") else self.expert_ranks

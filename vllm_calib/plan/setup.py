@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from vllm_calib.config.defaults import CPU_BATCH_TOKENS, GIB
+from vllm_calib.config.defaults import CPU_BATCH_TOKENS, FIRST_WITH_FP8, GIB
 from vllm_calib.config.settings import Settings
 from vllm_calib.errors import CalibError
 from vllm_calib.models.config import Quantization
@@ -31,13 +31,14 @@ class Device(NamedTuple):
     total: int
     free: int
     is_gpu: bool = True
+    has_fp8: bool = True
 
     @classmethod
     def of_this_machine(cls, workers: int) -> "Device":
         """Of the GPUs that so many workers take, the fullest."""
         if found := gpus.visible()[:workers]:
             gpu = min(found, key=lambda gpu: gpu.free)
-            return cls(gpu.name, gpu.total, gpu.free)
+            return cls(gpu.name, gpu.total, gpu.free, has_fp8=gpu.capability >= FIRST_WITH_FP8)
         memory, swap = psutil.virtual_memory(), psutil.swap_memory()
         return cls("CPU", memory.total + swap.total, memory.available + swap.free, False)
 
@@ -49,6 +50,8 @@ class Setup:
     given: dict[str, Any]
     """Keywords of vLLM's EngineArgs."""
     device: Device
+    is_expanded: bool = False
+    """Whether quantized weights are expanded as they load."""
 
     def __post_init__(self) -> None:
         if not 0 < self.utilization <= 1:
@@ -108,11 +111,15 @@ class Setup:
     @property
     def cache_bytes(self) -> int:
         stored = self.shape.config.get("quantization_config") or {}
-        is_fp8 = stored.get("kv_cache_scheme") or "fp8" in self.given.get("kv_cache_dtype", "")
+        is_fp8 = (
+            stored.get("kv_cache_scheme") and not self.is_expanded
+        ) or "fp8" in self.given.get("kv_cache_dtype", "")
         return 1 if is_fp8 else self.value_bytes
 
     @cached_property
     def quantization(self) -> Quantization:
+        if self.is_expanded:
+            return Quantization(None, None)
         return Quantization.of(self.shape.config, self.given.get("quantization"))
 
     @property

@@ -3,16 +3,15 @@
 import shutil
 import sys
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from vllm_calib.config.registry import STATISTICS
-from vllm_calib.config.settings import Settings
 from vllm_calib.errors import CalibError
-from vllm_calib.models.shape import Shape
 from vllm_calib.plan.disk import disk_of
 from vllm_calib.plan.fit import fit, size
 from vllm_calib.plan.remedies import remedies
-from vllm_calib.plan.setup import Device, Setup, workers_of
+from vllm_calib.plan.setup import Setup, workers_of
+from vllm_calib.plan.stages import Streamed
 from vllm_calib.system import gpus
 
 LENIENCY = 0.5
@@ -37,14 +36,21 @@ def of_memory(setup: Setup, generates: bool = False) -> Verdict:
     return Verdict("no" if is_sure else "maybe", fault, tuple(remedies(setup, generates)))
 
 
-def of_disk(setup: Setup, folder: Path, stored: int = 0) -> Verdict:
-    """`stored` bytes of the run are there already."""
+def of_stages(streamed: Streamed) -> Verdict:
+    if not (fault := streamed.memory.fault):
+        return Verdict("yes")
+    is_sure = not streamed.setup.doubt and streamed.memory.weights > streamed.memory.budget
+    return Verdict("no" if is_sure else "maybe", fault)
+
+
+def of_disk(setup: Setup, folder: Path, stored: int = 0, hidden: int = 0) -> Verdict:
+    """`stored` bytes of the run are there already. Streaming adds `hidden` states."""
     folder = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     disk, free = disk_of(setup), shutil.disk_usage(folder).free + stored
-    if disk.peak <= free:
+    if (peak := disk.peak + hidden) <= free:
         return Verdict("yes")
-    is_sure = not setup.doubt and disk.least > free
-    advice = ["--out on a larger disk"]
+    is_sure = hidden > free or (not setup.doubt and disk.least + hidden > free)
+    advice = ["--out on a larger disk", *["less data"] * bool(hidden)]
     small = [name for name in setup.settings.capture if not STATISTICS[name].large]
     if (
         small
@@ -52,7 +58,7 @@ def of_disk(setup: Setup, folder: Path, stored: int = 0) -> Verdict:
         and 4 * sum(map(disk.record.__getitem__, small)) < free
     ):
         advice.append(f"--capture {','.join(small)}")
-    cause = f"its files take up to {size(disk.peak)}, and {folder} has {size(free)} free"
+    cause = f"its files take up to {size(peak)}, and {folder} has {size(free)} free"
     return Verdict("no" if is_sure else "maybe", cause, tuple(advice))
 
 
@@ -64,23 +70,15 @@ def of_gpus(setup: Setup) -> Verdict:
 
 
 def require_fit(
-    config: dict[str, Any],
-    settings: Settings,
-    given: dict[str, Any],
-    folder: Path,
-    generates: bool,
-    on_gpu: bool | None,
+    setup: Setup, streamed: Streamed | None, folder: Path, generates: bool, is_here: bool
 ) -> None:
-    """`on_gpu` is None if the workers are on other machines."""
-    try:
-        device = Device.of_this_machine(workers_of(given))
-        setup = Setup(Shape(config), settings, given, device)
-        stored = sum(file.stat().st_size for file in folder.glob("*.ckpt/*"))
-        verdicts = [of_disk(setup, folder, stored)]
-        if device.is_gpu == on_gpu:
-            verdicts.append(of_memory(setup, generates))
-    except CalibError:  # vLLM knows more models, and has its own word for bad settings
-        return
+    """Memory is checked only if the workers are on this machine."""
+    begun = [*folder.glob("*.ckpt/*"), *folder.glob("*.stages/**/*")]
+    stored = sum(file.stat().st_size for file in begun)
+    setup = streamed.setup if streamed else setup
+    verdicts = [of_disk(setup, folder, stored, streamed.disk_bytes if streamed else 0)]
+    if is_here:
+        verdicts.append(of_stages(streamed) if streamed else of_memory(setup, generates))
     for verdict in verdicts:
         if verdict.fits == "no":
             raise CalibError(str(verdict))

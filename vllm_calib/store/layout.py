@@ -43,6 +43,14 @@ class Layout:
         return self.folder / f"{self.stem}.imatrix.ckpt"
 
     @property
+    def stages(self) -> Path:
+        """A streamed run's checkpoint."""
+        return self.folder / f"{self.stem}.stages"
+
+    def of_stage(self, first_layer: int) -> "Layout":
+        return Layout(self.stages, f"{first_layer:04d}")
+
+    @property
     def traces(self) -> Path:
         return self.folder / f"{self.stem}{self.traces_suffix}"
 

@@ -120,6 +120,15 @@ class MergedSource(Section):
     weight: int
 
 
+class Stage(Section):
+    """In the record of some layers of a streamed run."""
+
+    start: int
+    stop: int
+    checksum: int
+    """Of the hidden states that it has left for the next."""
+
+
 class Facts(Section):
     """All but the files."""
 
@@ -131,6 +140,7 @@ class Facts(Section):
     tokens: int
     domains: list[Domain] = []
     bos_token_id: int | None = None
+    stage: Stage | None = None
 
 
 class File(Section):

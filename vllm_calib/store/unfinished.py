@@ -74,7 +74,7 @@ def remove_scratch(layout: Layout) -> None:
 
 def set_aside(layout: Layout) -> None:
     """Make room to start over, and lose nothing."""
-    found = [layout.checkpoint, layout.traces_draft, layout.answers]
+    found = [layout.checkpoint, layout.stages, layout.traces_draft, layout.answers]
     found = [path for path in found if path.exists()]
     if not found:
         return

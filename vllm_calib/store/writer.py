@@ -17,7 +17,7 @@ from vllm_calib.store.manifest import (
     HalfFiles,
     Parts,
 )
-from vllm_calib.store.run import MANIFEST, PREVIOUS, Run, open_manifest
+from vllm_calib.store.run import MANIFEST, PREVIOUS, Run, open_manifest, read_pieces
 from vllm_calib.system.atomic import atomic, sync, sync_one, writing
 from vllm_calib.version import VERSION
 
@@ -59,9 +59,21 @@ class Draft:
 
     def add_part(self, name: str, site: str, pieces: Iterable[bytes]) -> None:
         """One site of a large statistic."""
+        self._parts(name)[site] = self._write(f"{name}.{site}", "safetensors", pieces)
+
+    def adopt_part(self, name: str, site: str, folder: Path, file: File) -> None:
+        """The same from another record, without a copy where the file system has links."""
+        try:
+            (self.folder / file.file).hardlink_to(folder / file.file)
+        except OSError:
+            self.add_part(name, site, read_pieces(folder, file))
+        else:
+            self._parts(name)[site] = file
+
+    def _parts(self, name: str) -> dict[str, File]:
         entry = self.statistics.setdefault(name, Parts(parts={}))
         assert isinstance(entry, Parts)
-        entry.parts[site] = self._write(f"{name}.{site}", "safetensors", pieces)
+        return entry.parts
 
     def add_progress(self, content: bytes) -> None:
         """This makes the record a checkpoint."""

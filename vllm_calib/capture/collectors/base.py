@@ -69,6 +69,12 @@ class Collector:
             for live in site.fields.values():
                 live.zero_()
 
+    def release(self) -> None:
+        """It is not used again."""
+        for site in self.sites.values():
+            for live in site.fields.values():
+                live.untyped_storage().resize_(0)
+
     def stored_bytes(self) -> int:
         """The size of its files, as far as that is known before the run."""
         sites = (site for site in self.sites.values() if site.share.restores)

@@ -79,6 +79,11 @@ class BlockOutputs(Collector):
         while self.files:
             self.files.popitem()[1].close()
 
+    def release(self) -> None:
+        self.clear()
+        for latest in self.latest.values():
+            latest.untyped_storage().resize_(0)
+
     def _rows(self, site: str, order: np.ndarray) -> Tensor:
         latest = self.latest[site]
         if not len(order):

@@ -56,8 +56,17 @@ def end_layer(layers: int, end: int) -> int:
 def mark_cut(modules: nn.ModuleList, end: int) -> None:
     if end_layer(len(modules), -1) == end:
         vars(modules)["calib_end"] = end
-        for placeholder in modules[end:]:
-            placeholder.forward = _pass_on
+        for index in range(end, len(modules)):
+            modules[index] = placeholder()
+
+
+def placeholder() -> nn.Module:
+    """For a layer that does not run."""
+    from vllm.model_executor.models.utils import PPMissingLayer
+
+    layer = PPMissingLayer()
+    layer.forward = _pass_on
+    return layer
 
 
 def kept_weights(model: nn.Module, weights: Iterable[Weight]) -> Iterable[Weight]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.distributed import get_ep_group, get_tp_group
+from vllm.platforms import current_platform
 
 from vllm_calib.errors import CalibError
 from vllm_calib.kernels.routing import Routing
@@ -34,12 +35,12 @@ class ExpertShares:
 
         if self.is_partial:
             self.owned = Share(Span.part(experts, parallel.tp_rank, parallel.tp_size))
-            self.by_id = self.by_block = _rows_of(self.owned.experts, layer)
+            self.by_id = self.by_block = _rows_of(self.owned.experts)
             # With data parallelism, vLLM shards the experts over those ranks too.
             self.group = get_ep_group() if parallel.dp_size > 1 else get_tp_group()
         elif layer.expert_map is not None:
             self.slots = _span_of(layer.expert_map)
-            self.by_id = _rows_of(self.slots, layer)
+            self.by_id = _rows_of(self.slots)
             if logical_ids is None:
                 self.owned = Share(self.slots)
             else:
@@ -82,10 +83,10 @@ def _span_of(expert_map: Tensor) -> Span:
     return span
 
 
-def _rows_of(span: Span, layer: Any) -> Tensor:
+def _rows_of(span: Span) -> Tensor:
     rows = torch.full((span.size + 1,), -1, dtype=torch.int32)
     rows[span.indices] = torch.arange(span.length)
-    return rows.to(next(layer.parameters()).device)
+    return rows.to(current_platform.device_type)  # offloaded weights may lie on the host
 
 
 def _looked_up(rows: Tensor, ids: Tensor) -> Tensor:

@@ -41,7 +41,8 @@ class ModelTaps:
         model = model.get_language_model() if supports_multimodal(model) else model
         self.modules: dict[str, Any] = dict(model.named_modules())
         layers = {n: module for n, module in self.modules.items() if isinstance(module, FusedMoE)}
-        self.has_experts = bool(layers) or (config.is_moe and parallel.pipeline_parallel_size > 1)
+        is_stage = parallel.pipeline_parallel_size > 1 or runner.calib_stages is not None
+        self.has_experts = bool(layers) or (config.is_moe and is_stage)
 
         self.exchange: RowExchange | None = None
         block_rows = expert_rows = rows

@@ -9,6 +9,7 @@ from vllm_calib.config.generation import Generation
 from vllm_calib.config.options import Options, require_at_least
 from vllm_calib.config.registry import checkpoint_flag
 from vllm_calib.config.settings import Selection
+from vllm_calib.config.streaming import StreamLayers
 from vllm_calib.data.files import Source
 from vllm_calib.errors import CalibError
 from vllm_calib.store.layout import Layout
@@ -38,6 +39,7 @@ class Job:
     replicas: int | None = None
     """Engines on Ray. None is one engine here, without Ray."""
     ray_address: str | None = None
+    stream_layers: StreamLayers = "auto"
 
     def __post_init__(self) -> None:
         require_at_least(1, self.chunk_size, "--chunk-size")

@@ -3,6 +3,7 @@
 import shutil
 import sys
 from collections.abc import Iterable
+from contextlib import nullcontext
 
 from tqdm import tqdm
 
@@ -17,12 +18,19 @@ from vllm_calib.store.layout import Layout
 from vllm_calib.store.run import Run
 
 
-def run_passes(loop: Loop, earlier: Run | None, has_covariance: bool, show_progress: bool) -> None:
+def run_passes(
+    loop: Loop,
+    earlier: Run | None,
+    has_covariance: bool,
+    show_progress: bool,
+    shared_bar: tqdm | None = None,
+) -> None:
+    """A streamed run has one bar for all its stages."""
     checkpoints, progress, spool = loop.checkpoints, loop.progress, loop.spool
     groups: list[list[str]] = [[]]
     if has_covariance:
         rooms = loop.feed.workers.call(CovarianceRoom())
-        groups = plan_layer_groups(rooms, progress.layer_group, progress.done_sites)
+        groups = plan_layer_groups(rooms, progress.layer_group, progress.done_sites) or groups
         _open(loop, groups[0])
     if earlier:
         checkpoints.restore(earlier)
@@ -42,14 +50,20 @@ def run_passes(loop: Loop, earlier: Run | None, has_covariance: bool, show_progr
         if progress.pass_number > 1 and checkpoints.run:
             total = checkpoints.run.tokens
             prompts = checkpoints.traces.replayed(spool) if checkpoints.traces else spool
-        with tqdm(
-            total=total,
-            initial=progress.tokens,
-            desc="Calibrating" if passes == 1 else f"Pass {progress.pass_number} of {passes}",
-            unit="tok",
-            smoothing=0,
-            disable=not show_progress,
-        ) as bar:
+        if shared_bar is not None and progress.pass_number > 1:
+            shared_bar.total += total
+        with (
+            nullcontext(shared_bar)
+            if shared_bar is not None
+            else tqdm(
+                total=total,
+                initial=progress.tokens,
+                desc="Calibrating" if passes == 1 else f"Pass {progress.pass_number} of {passes}",
+                unit="tok",
+                smoothing=0,
+                disable=not show_progress,
+            ) as bar
+        ):
             loop.run(prompts, bar, following is None, halve and progress.pass_number == 1)
         if following is None:
             return

@@ -1,8 +1,10 @@
 """A whole run. Whatever can be checked is checked before the weights load."""
 
+import shutil
 import sys
+from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -12,6 +14,7 @@ from vllm_calib.config.options import require_at_least
 from vllm_calib.config.registry import COVARIANCE
 from vllm_calib.config.settings import Settings
 from vllm_calib.config.spelling import check_spelling
+from vllm_calib.config.streaming import StreamLayers
 from vllm_calib.data.files import Data
 from vllm_calib.data.spool import Spool
 from vllm_calib.engine import compiling
@@ -25,6 +28,7 @@ from vllm_calib.engine.launch import (
     require_platform,
     sized_arguments,
 )
+from vllm_calib.engine.stages import setup_of, streamed_launch
 from vllm_calib.engine.start import driven
 from vllm_calib.errors import CalibError
 from vllm_calib.export.outputs import exports
@@ -37,10 +41,12 @@ from vllm_calib.passes.run.job import Job
 from vllm_calib.passes.run.loop import Loop
 from vllm_calib.passes.run.reading import read_data, read_prompts
 from vllm_calib.passes.run.replays import require_disk, run_passes
+from vllm_calib.passes.run.streamed import run_stages
 from vllm_calib.passes.run.trace_rows import think_tags
 from vllm_calib.passes.run.traces import Traces
+from vllm_calib.plan.stages import Streamed, choose
 from vllm_calib.plan.verdict import require_fit
-from vllm_calib.store import unfinished
+from vllm_calib.store import stages, unfinished
 from vllm_calib.store.manifest import Identity
 from vllm_calib.store.progress import Progress
 from vllm_calib.store.run import Run, open_run
@@ -58,6 +64,13 @@ class Prepared:
     def spool(self) -> Spool:
         return self.prompts.spool
 
+    @property
+    def depth(self) -> int:
+        """The layers that run."""
+        layers = self.config.get_total_num_hidden_layers()
+        last = self.launch.settings.last_layer(layers)
+        return layers if last is None else last + 1
+
 
 def run_job(job: Job) -> Run:
     layout = job.layout
@@ -72,10 +85,9 @@ def run_job(job: Job) -> Run:
         if layout.stats.exists():
             identity.require_same(prepared.identity, open_run(layout.stats))
         else:
-            earlier, progress = _starting_point(job, prepared)
-            if progress is not None:
-                _capture(job, prepared, earlier, progress, background)
+            _work(job, prepared, background)
             unfinished.make_final(layout)
+        shutil.rmtree(layout.stages, ignore_errors=True)
         run = open_run(layout.stats)
         writers = exports(run, layout)
         others = [background.submit(export) for export in writers[1:]]
@@ -128,35 +140,71 @@ def _check(job: Job, settings: Settings, config: Any) -> None:
         )
 
 
-def _starting_point(job: Job, prepared: Prepared) -> tuple[Run | None, Progress | None]:
-    """The checkpoint to go on from, if any. Without progress, it needs no more work."""
-    if not (job.resume and job.layout.checkpoint.exists()):
-        unfinished.set_aside(job.layout)
-        return None, Progress()
-    earlier, progress = unfinished.last_good_checkpoint(job.layout)
-    identity.require_same(prepared.identity, earlier)
-    if progress is not None and job.progress:
-        place = f"{progress.ended:,} of {prepared.spool.count:,} prompts"
-        print(f"Resuming after {place}, in pass {progress.pass_number}", file=sys.stderr)
-    return earlier, progress
+def _work(job: Job, prepared: Prepared, background: Executor) -> None:
+    """From the last checkpoint, if any, up to the last commit."""
+    layout = job.layout
+    if job.resume and layout.checkpoint.exists():
+        earlier, progress = unfinished.last_good_checkpoint(layout)
+        identity.require_same(prepared.identity, earlier)
+        if progress is None:
+            return
+        _say(
+            job,
+            f"Resuming after {progress.ended:,} of {prepared.spool.count:,} prompts, "
+            f"in pass {progress.pass_number}",
+        )
+        _whole(job, prepared, _planned(job, prepared, "off")[0], earlier, progress, background)
+        return
+
+    if not job.resume or not layout.stages.exists():
+        unfinished.set_aside(layout)
+    finished = stages.finished_stages(layout)
+    first = stages.reached(finished).stop
+    if finished:
+        identity.require_same(prepared.identity, finished[-1])
+        if job.stream_layers == "off":
+            raise CalibError(f"cannot resume {layout.stages} with --stream-layers off")
+        _say(job, f"Resuming after layer {first - 1}")
+    if first < prepared.depth:
+        launch, streamed = _planned(job, prepared, job.stream_layers, first)
+        if streamed is None:
+            _whole(job, prepared, launch, None, Progress(), background)
+            return
+        _in_stages(job, prepared, launch, streamed, finished, background)
+    stages.join(layout, stages.finished_stages(layout))
 
 
-def _capture(
-    job: Job, prepared: Prepared, earlier: Run | None, progress: Progress, background: Executor
+def _in_stages(
+    job: Job,
+    prepared: Prepared,
+    launch: Launch,
+    streamed: Streamed,
+    finished: list[Run],
+    background: Executor,
 ) -> None:
-    settings, spool, generation = prepared.launch.settings, prepared.spool, job.generation
-    launch = replace(prepared.launch, arguments=_engine_arguments(job, prepared))
-    if job.progress:
-        print(f"Loading {job.model} for {spool.count:,} prompts", file=sys.stderr)
-    with ExitStack() as stack:
-        feed = _feed(job, prepared, launch, background, stack)
-        facts = feed.facts
-        facts.model.name, facts.data = job.model, prepared.prompts.facts
-        facts.settings.assign(asdict(generation) | {"text_window": job.text_window})
-        facts.identity = identity.completed(prepared.identity, facts)
-        domains = spool.pooled_domains
+    _say(job, str(streamed))
+    stages.remove_unfinished(job.layout, finished)
+    launch, plan = streamed_launch(launch, streamed, job.layout.stages, job.replicas is not None)
+    with _started(job, prepared, launch, next(reversed(finished), None), background) as feed:
+        if streamed.quantization:
+            feed.facts.settings.quantization = prepared.config.quantization
+            feed.facts.settings.hf_overrides = prepared.launch.arguments.get("hf_overrides") or {}
+        checksum, capture = stages.reached(finished).checksum, launch.settings.capture
+        run_stages(job, feed, plan, prepared.spool, capture, checksum)
+
+
+def _whole(
+    job: Job,
+    prepared: Prepared,
+    launch: Launch,
+    earlier: Run | None,
+    progress: Progress,
+    background: Executor,
+) -> None:
+    settings, spool, generation = launch.settings, prepared.spool, job.generation
+    with _started(job, prepared, launch, earlier, background) as feed, ExitStack() as stack:
+        facts, domains = feed.facts, spool.pooled_domains
         if earlier:
-            identity.require_same(facts.identity, earlier)
             domains = [domain.name for domain in earlier.facts.domains] + domains
 
         size, traces, has_covariance = 0, None, COVARIANCE in settings.capture
@@ -178,30 +226,53 @@ def _capture(
         run_passes(loop, earlier, has_covariance, job.progress)
 
 
-def _engine_arguments(job: Job, prepared: Prepared) -> dict[str, Any]:
-    """Suited to the data. A run that cannot fit ends here."""
+def _planned(
+    job: Job, prepared: Prepared, asked: StreamLayers, first: int = 0
+) -> tuple[Launch, Streamed | None]:
+    """With engine arguments that suit the data. A run that cannot fit ends here."""
     config, spool, new_tokens = prepared.config, prepared.spool, job.generation.max_new_tokens
     arguments = sized_arguments(config, spool.longest, prepared.launch.arguments)
     on_gpu = None if job.ray_address else not require_platform().is_cpu()
     if on_gpu is not False:  # the CPU engine compiles only when asked
         arguments = compiling.unless_it_pays(arguments, spool.count, spool.tokens, new_tokens)
-    settings = prepared.launch.settings
-    planned = config.hf_config.to_dict(), settings, arguments | {"dtype": config.dtype}
-    require_fit(*planned, job.layout.folder, new_tokens > 0, on_gpu)
+    streamed = None
+    if setup := setup_of(config, prepared.launch.settings, arguments, asked):
+        is_here = setup.device.is_gpu == on_gpu
+        if is_here or first or asked != "auto":
+            streamed = choose(setup, asked, new_tokens > 0, spool.tokens, first)
+        require_fit(setup, streamed, job.layout.folder, new_tokens > 0, is_here)
     if job.generation.top_p == 1:
         arguments = marked(arguments, UNFILTERED_KEY)
-    return arguments
+    return replace(prepared.launch, arguments=arguments), streamed
 
 
-def _feed(
-    job: Job, prepared: Prepared, launch: Launch, background: Executor, stack: ExitStack
-) -> Feed:
+@contextmanager
+def _started(
+    job: Job, prepared: Prepared, launch: Launch, earlier: Run | None, background: Executor
+) -> Iterator[Feed]:
+    """Its facts are those of this run."""
+    _say(job, f"Loading {job.model} for {prepared.spool.count:,} prompts")
     # The engine adds the stop tokens of the model's generation_config.json by itself.
     eos = getattr(prepared.prompts.tokenizer, "eos_token_id", None)
     sampling = job.generation, [] if eos is None else [eos]
-    if job.replicas is not None:
-        from vllm_calib.engine.cluster import started_replicas
+    with ExitStack() as stack:
+        feed: Feed
+        if job.replicas is None:
+            feed = EngineFeed(stack.enter_context(driven(launch, background)), *sampling)
+        else:
+            from vllm_calib.engine.cluster import started_replicas
 
-        replicas = started_replicas(job.replicas, job.ray_address, launch, *sampling)
-        return stack.enter_context(replicas)
-    return EngineFeed(stack.enter_context(driven(launch, background)), *sampling)
+            replicas = started_replicas(job.replicas, job.ray_address, launch, *sampling)
+            feed = stack.enter_context(replicas)
+        facts = feed.facts
+        facts.model.name, facts.data = job.model, prepared.prompts.facts
+        facts.settings.assign(asdict(job.generation) | {"text_window": job.text_window})
+        facts.identity = identity.completed(prepared.identity, facts)
+        if earlier:
+            identity.require_same(facts.identity, earlier)
+        yield feed
+
+
+def _say(job: Job, text: str) -> None:
+    if job.progress:
+        print(text, file=sys.stderr)

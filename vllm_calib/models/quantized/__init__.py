@@ -1,0 +1,63 @@
+"""Quantized checkpoints whose weights can be expanded to the model's own dtype."""
+
+from typing import Any
+
+from vllm_calib.errors import CalibError
+from vllm_calib.models.config import text_part
+
+METHODS = ("awq", "compressed-tensors", "fp8", "gptq", "modelopt", "mxfp4")
+COMPRESSED_FORMATS = (
+    "float-quantized",
+    "int-quantized",
+    "mixed-precision",
+    "mxfp4-pack-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "pack-quantized",
+)
+
+
+def stored_quantization(config: dict[str, Any]) -> dict[str, Any] | None:
+    found = config.get("quantization_config") or text_part(config).get("quantization_config")
+    if isinstance(found, dict) and "quant_method" not in found and "producer" in found:
+        return found | {"quant_method": "modelopt"}  # from its own hf_quant_config.json
+    return found if isinstance(found, dict) else None
+
+
+def require_expandable(stored: dict[str, Any]) -> None:
+    method = str(stored.get("quant_method")).lower()
+    unknown = {
+        f"{method} weights": method not in METHODS,
+        f"the format {stored.get('format')}": (
+            method == "compressed-tensors" and stored.get("format") not in COMPRESSED_FORMATS
+        ),
+        "rotated or sparse weights": stored.get("transform_config")
+        or stored.get("sparsity_config"),
+        f"AWQ's {stored.get('version')} layout": (
+            method == "awq" and str(stored.get("version", "gemm")).lower() != "gemm"
+        ),
+        f"{stored.get('bits')}-bit weights": stored.get("bits", 4) not in (2, 4, 8),
+        f"GPTQ's {stored.get('checkpoint_format')} layout": (
+            method == "gptq" and stored.get("checkpoint_format", "gptq") not in ("gptq", "gptq_v2")
+        ),
+        "weights with a bit width for each module": stored.get("dynamic"),
+    }
+    for what in (what for what, is_so in unknown.items() if is_so):
+        raise CalibError(f"{what} cannot be expanded")
+
+
+class Unquantized(dict[str, Any]):
+    """vLLM's hf_overrides: these values, and no quantization_config, which no value can remove."""
+
+    def __call__(self, config: Any) -> Any:
+        for key, value in self.items():
+            if isinstance(value, dict) and hasattr(getattr(config, key, None), "to_dict"):
+                getattr(config, key).update(value)
+            else:
+                setattr(config, key, value)
+        for part in config, getattr(config, "text_config", None):
+            getattr(part, "__dict__", {}).pop("quantization_config", None)
+        return config
+
+    def __bool__(self) -> bool:
+        return True

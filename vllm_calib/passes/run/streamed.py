@@ -1,0 +1,60 @@
+"""A run whose model is loaded a few layers at a time. Each stage is a pass with its own record."""
+
+from threading import Event
+
+from tqdm import tqdm
+
+from vllm_calib.capture.calls import Drive
+from vllm_calib.config.registry import COVARIANCE
+from vllm_calib.config.streaming import Stages
+from vllm_calib.data.spool import Spool
+from vllm_calib.engine.feed import Feed
+from vllm_calib.engine.stages import StageWalk
+from vllm_calib.passes.run.checkpoints import Cadence, Checkpoints
+from vllm_calib.passes.run.job import Job
+from vllm_calib.passes.run.loop import Loop
+from vllm_calib.passes.run.replays import run_passes
+from vllm_calib.store import unfinished
+from vllm_calib.store.manifest import Stage
+from vllm_calib.store.progress import Progress
+
+
+class StageCheckpoints(Checkpoints):
+    """There is none within a pass."""
+
+    def __init__(self, job: Job, walk: StageWalk) -> None:
+        self.walk, self.layers = walk, walk.stages.layers(walk.stage)
+        layout, facts = (
+            job.layout.of_stage(self.layers.start),
+            walk.feed.facts.model_copy(deep=True),
+        )
+        super().__init__(layout, walk.feed, True, facts, Progress(), None, Cadence(0, 0))
+
+    def commit(self, go_on: bool, is_last: bool = False) -> None:
+        if self.run is None:
+            start, stop = self.layers.start, self.layers.stop
+            self.facts.stage = Stage(start=start, stop=stop, checksum=self.walk.written())
+        super().commit(go_on, is_last)
+
+
+def run_stages(
+    job: Job,
+    feed: Feed,
+    stages: Stages,
+    spool: Spool,
+    capture: tuple[str, ...],
+    checksum: int,
+) -> None:
+    walk = StageWalk(feed, stages, [len(prompt.ids) for prompt in spool], checksum)
+    total = spool.tokens * stages.count
+    with tqdm(total=total, unit="tok", smoothing=0, disable=not job.progress) as bar:
+        for stage in range(stages.count):
+            bar.set_description(stages.label(stage))
+            walk.open(stage)
+            feed.tell(Drive(stages.folder, spool.pooled_domains))
+            checkpoints = StageCheckpoints(job, walk)
+            loop = Loop(feed, checkpoints, spool, job.chunk_size, Event())
+            run_passes(loop, None, COVARIANCE in capture, job.progress, bar)
+            unfinished.make_final(checkpoints.layout)
+            assert checkpoints.facts.stage is not None
+            walk.leave(checkpoints.facts.stage.checksum)

@@ -1,0 +1,187 @@
+"""Whether to stream a model, and how many layers each stage has."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import psutil
+
+from vllm_calib.config.defaults import COVARIANCE_SHARES, GIB
+from vllm_calib.config.registry import COVARIANCE, STATISTICS, reads_experts
+from vllm_calib.config.streaming import StreamLayers
+from vllm_calib.errors import CalibError
+from vllm_calib.models.families import FAMILIES
+from vllm_calib.models.quantized import require_expandable, stored_quantization
+from vllm_calib.models.shape import Shape
+from vllm_calib.plan.fit import CUDA_CONTEXT, Fit, fit, size
+from vllm_calib.plan.memory import Worker
+from vllm_calib.plan.setup import Setup, workers_of
+from vllm_calib.statistics.layer_groups import split_evenly
+
+CPU_SHARE = 0.6
+"""Of the free memory, for the CPU engine. The rest is for the driver and the system's cache."""
+LOADING = 0.35
+"""Of a layer's weights: copies that are made while it loads."""
+CONFLICTS = {
+    "enable_eplb": "--enable-eplb",
+    "cpu_offload_gb": "--cpu-offload-gb",
+    "offload_group_size": "--offload-group-size",
+    "compilation_config": "--compilation-config",
+    "optimization_level": "--optimization-level",
+}
+LOAD_FORMATS = ("auto", "hf", "safetensors", "mistral", "dummy")
+
+
+@dataclass(frozen=True)
+class Streamed:
+    why: str
+    setup: Setup
+    """As the engine sees the model: unquantized, if it is expanded."""
+    bounds: list[int]
+    memory: Fit
+    """Of the largest stage."""
+    spare: int
+    cache_bytes: int
+    """What vLLM is told, which counts every layer."""
+    hidden_bytes: int
+    hidden_place: str
+    quantization: dict[str, Any] | None
+
+    @property
+    def disk_bytes(self) -> int:
+        """A stage's input is kept until its output is whole."""
+        stages = len(self.bounds) - 1
+        return self.hidden_bytes * min(stages - 1 + (self.bounds[0] > 0), 2)
+
+    def __str__(self) -> str:
+        stages = len(self.bounds) - 1
+        most = max(stop - start for start, stop in zip(self.bounds, self.bounds[1:], strict=False))
+        text = f"Streaming {most} layer{'s' * (most > 1)} at a time, since {self.why}."
+        if stages > 1:
+            text += f" Hidden states take {size(self.hidden_bytes)}, {self.hidden_place}."
+        return text
+
+
+def adds_residual(shape: Shape) -> bool:
+    """It is tested for each described family."""
+    return shape.architecture in FAMILIES
+
+
+def choose(
+    setup: Setup, asked: StreamLayers, generates: bool, tokens: int, first: int = 0
+) -> Streamed | None:
+    """None if the model is loaded whole. A resumed run goes on at the layer `first`."""
+    if asked == "off":
+        return None
+    obstacle = _obstacle(setup, generates)
+    if asked != "auto" or first:
+        if obstacle:
+            raise CalibError(f"cannot stream the layers: {obstacle}")
+        why = "the run was begun so" if asked == "auto" else "--stream-layers asks for it"
+        return _streamed(setup, why, None if asked == "auto" else asked, tokens, first)
+    if obstacle:
+        return None
+    if _hides_its_experts(setup):
+        why = f"its {setup.quantization.method} weights must be expanded"
+        return _streamed(setup, why, None, tokens, 0)
+    whole = fit(setup)
+    if not whole.fault and (whole.passes == 1 or setup.doubt):
+        return None
+    why = "the model does not fit" if whole.fault else "its covariance does not fit at once"
+    found = _streamed(setup, why, None, tokens, 0)
+    is_better = not found.memory.fault and len(found.bounds) > 2
+    return found if is_better else None
+
+
+def expands(setup: Setup) -> dict[str, Any] | None:
+    """The quantization_config, if a stage would expand the weights. FP8 stays, where it runs."""
+    stored = stored_quantization(setup.shape.config)
+    return None if setup.quantization.is_fp8 and setup.device.has_fp8 else stored
+
+
+def _hides_its_experts(setup: Setup) -> bool:
+    """Or has no kernels at all, as on the CPU."""
+    taps = (tap for name in setup.settings.capture for tap in STATISTICS[name].taps)
+    is_hidden = setup.shape.has_experts and reads_experts(taps)
+    return bool(expands(setup)) and (is_hidden or not setup.device.is_gpu)
+
+
+def _obstacle(setup: Setup, generates: bool) -> str | None:
+    given, stored = setup.given, stored_quantization(setup.shape.config)
+    if generates:
+        return "generating needs every layer for each new token. Leave out --max-new-tokens"
+    if setup.shape.architecture.startswith("DeepseekV4"):
+        return (
+            "DeepSeek-V4 clamps its experts' activations, which vLLM's Triton experts leave out, "
+            "so its statistics would be wrong"
+        )
+    conflicts = [flag for name, flag in CONFLICTS.items() if given.get(name)]
+    conflicts += ["--pipeline-parallel-size"] * (setup.stages > 1)
+    conflicts += ["--data-parallel-size"] * (setup.engines > 1)
+    conflicts += ["--no-enforce-eager"] * (given.get("enforce_eager") is False)
+    conflicts += ["--quantization"] * bool(given.get("quantization") and not stored)
+    conflicts += ["--load-format"] * (given.get("load_format", "auto") not in LOAD_FORMATS)
+    conflicts += [f"VLLM_CALIB_CAPTURE_{tap}" for tap in sorted(setup.settings.bare_taps)]
+    if conflicts:
+        return f"it does not work with {conflicts[0]}"
+    try:
+        if stored and expands(setup):
+            require_expandable(stored)
+    except CalibError as error:
+        return str(error)
+    return None
+
+
+def _streamed(setup: Setup, why: str, each: int | None, tokens: int, first: int) -> Streamed:
+    if quantization := expands(setup):
+        setup = replace(setup, is_expanded=True)
+    setup = replace(setup, given=setup.given | {"enforce_eager": True})
+    device, indices = setup.device, setup.layers_of(0)[first:]
+    budget = round(device.free * CPU_SHARE) // workers_of(setup.given)
+    if device.is_gpu:
+        budget = round(min(device.total * setup.utilization, device.free)) - CUDA_CONTEXT
+    outside, everything = Worker(setup, 0, range(0)), Worker(setup, 0)
+    layers = [Worker(setup, 0, range(index, index + 1)) for index in indices]
+    weights = [layer.weights() - outside.weights() for layer in layers]
+    working = everything.working() + round(LOADING * max(weights))
+    # The scheduler plans two steps ahead, and a prompt may span several.
+    requests = 2 * setup.step_tokens / setup.context + 2
+    cache_bytes = setup.fixed_cache or round(everything.sequence_cache() * requests)
+    cache = cache_bytes // len(everything.layers)
+    covariances = [
+        sum(layer.covariance()) * (COVARIANCE in setup.settings.capture) for layer in layers
+    ]
+    plain = [w + cache + sum(x.statistics().values()) for w, x in zip(weights, layers, strict=True)]
+    share = COVARIANCE_SHARES[device.is_gpu]
+    costs = [own + round(c / share) for own, c in zip(plain, covariances, strict=True)]
+
+    room, fault = budget - outside.weights() - working, None
+    if each is None:
+        spans = split_evenly(costs, max(room, *costs))
+        if asked := int(setup.settings.options.input_cov_gib * GIB * any(covariances)):
+            spans = max(spans, split_evenly(covariances, max(asked, *covariances)), key=len)
+    else:
+        spans = [slice(at, min(at + each, len(layers))) for at in range(0, len(layers), each)]
+    sizes = [sum(costs[span]) for span in spans]
+    largest = spans[sizes.index(max(sizes))]
+    spare = room - max(sum(plain[span]) for span in spans)
+    if spare < max(covariances) / share:
+        needed = budget - spare + round(max(covariances) / share)
+        fault = f"a stage needs {size(needed)} on each device, and has {size(budget)}"
+
+    width = setup.shape.hidden * (1 if adds_residual(setup.shape) else 2)
+    hidden_bytes, place = tokens * width * setup.value_bytes, "on disk"
+    if device.is_gpu and hidden_bytes <= room - max(sizes):
+        place, spare = "on the device", spare - hidden_bytes
+    elif 2 * hidden_bytes <= psutil.virtual_memory().available * (
+        1 - CPU_SHARE * (not device.is_gpu)
+    ):
+        place = "in host memory"
+    worker = Worker(setup, 0, indices[largest])
+    statistics = worker.statistics() | {COVARIANCE: sum(covariances[largest])}
+    held = cache * len(worker.layers)
+    cache_tokens = cache_bytes * setup.context // max(everything.sequence_cache(), 1)
+    memory = Fit(budget, worker.weights(), statistics, working, held, cache_tokens, 1, fault)
+    bounds = [first, *(first + span.stop for span in spans)]
+    return Streamed(
+        why, setup, bounds, memory, max(spare, 0), cache_bytes, hidden_bytes, place, quantization
+    )
