@@ -36,6 +36,7 @@ def test_windows_replay_prompts_and_answers(tiny, data, tmp_path):
         input_cov_down=True,
         input_cov_dense=True,
         input_cov_gib=0.008,
+        stream_layers="off",
         block_outputs_subset_size=3,
         max_num_batched_tokens=32,
     )

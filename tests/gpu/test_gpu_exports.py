@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 SHARING = {"gpu_memory_utilization": 0.05, "kv_cache_memory_bytes": 1 << 24}
 LOAD = """
 import json, pathlib, sys, vllm
-from model_outputs import loaded, vllm_logprobs
+from helpers.model_outputs import loaded, vllm_logprobs
 
 if __name__ == "__main__":
     with loaded(sys.argv[1], **json.loads(sys.argv[2])) as llm:

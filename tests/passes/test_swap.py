@@ -111,6 +111,17 @@ def test_graphs_replay_with_the_new_weights(tiny, data, tmp_path):
     assert_signals(tmp_path / "run", signal_oracle.trace(second, PROMPTS, DOMAINS))
 
 
+@pytest.mark.gpu
+def test_offloaded_weights_are_captured_and_not_reloaded_in_place(tiny, data, tmp_path):
+    second, offloaded = tiny("qwen3_moe", 1), {"offload_group_size": 1, "enforce_eager": True}
+    with Calibrator(tiny("qwen3_moe"), **EVERYTHING, **ENGINE, **offloaded) as live:
+        assert not live.swap(second).in_place
+        live.read(data())
+        live.save(tmp_path / "run")
+        assert_predicts_as(live, second)
+    assert_signals(tmp_path / "run", signal_oracle.trace(second, PROMPTS, DOMAINS))
+
+
 def test_ten_swaps_leak_no_memory(tiny):
     first, second, dense = tiny("qwen3_moe"), tiny("qwen3_moe", 1), tiny("llama")
     process, held, swaps = psutil.Process(), [], []

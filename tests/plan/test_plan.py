@@ -19,6 +19,7 @@ from vllm_calib.system import gpus
 
 GIB = 1 << 30
 QWEN = ROOT / "benchmarks" / "qwen3-30b-a3b-shape"
+DEEPSEEK = QWEN.with_name("deepseek-v3-shape")
 
 
 @pytest.fixture
@@ -58,6 +59,7 @@ def test_it_needs_only_the_config_and_imports_neither_vllm_nor_torch(tmp_path):
     ],
 )
 def test_each_flag_that_it_names_makes_the_run_fit(flags, cause, remedy, plan):
+    flags += " --stream-layers off"
     found = plan(QWEN, *flags.split())
     assert (found.status, found.fits) == (1, "no")
     assert cause in found.error and remedy in found.error
@@ -65,9 +67,48 @@ def test_each_flag_that_it_names_makes_the_run_fit(flags, cause, remedy, plan):
         assert plan(QWEN, *flags.split(), *shlex.split(named)).fits == "yes", named
 
 
+def test_a_model_that_does_not_fit_is_streamed(plan, tmp_path):
+    assert plan(QWEN, "--memory", 80).streaming is None
+    found = plan(DEEPSEEK, "--memory", 80)
+    assert (found.status, found.fits, found.workers) == (0, "yes", 1)
+    assert found.streaming["hidden_states"] == 2**20 * 7168 * 2
+    assert found.peak_disk > 2 * found.streaming["hidden_states"]
+    assert found.weights + found.working + found.kv_cache < found.budget < 74 * GIB
+    bounds = found.streaming["bounds"]
+    assert (bounds[0], bounds[-1], sorted(set(bounds))) == (0, 61, bounds)
+
+    assert plan(QWEN, "--memory", 80, "--stream-layers", 20).streaming["bounds"] == [0, 20, 40, 48]
+    assert plan(QWEN, "--memory", 80, "--stream-layers", 2).streaming["kept"] == "on the device"
+    assert plan(QWEN, "--memory", 12, "--tokens", 10**12).streaming["kept"] == "on disk"
+    for words, cause in [
+        ([QWEN, "--memory", 12, "--tokens", 10**12, "--out", tmp_path], "its files take up to"),
+        ([QWEN, "--memory", 24, "--stream-layers", 30], "a stage needs"),
+        ([QWEN, "--memory", 24, "--max-new-tokens", 9], "it needs"),
+        ([DEEPSEEK, "--memory", 8], "a stage needs"),
+    ]:
+        found = plan(*words)
+        assert found.status == 1 and cause in found.error, words
+
+
+def test_fp8_is_expanded_on_a_card_that_lacks_it(plan, monkeypatch):
+    for capability in (8, 0), (9, 0):
+        cards = [gpus.Gpu("card", capability, 80 * GIB, 80 * GIB)]
+        monkeypatch.setattr(gpus, "visible", lambda cards=cards: cards)
+        assert plan(DEEPSEEK).streaming["expanded"] == (capability == (8, 0))
+
+
+def test_deepseek_v4_is_refused(plan, tmp_path):
+    config = json.loads((DEEPSEEK / "config.json").read_text())
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"architectures": ["DeepseekV4ForCausalLM"]})
+    )
+    found = plan(tmp_path, "--memory", 80, "--capture", "reap-scores", "--stream-layers", 1)
+    assert found.status == 1 and "clamps its experts' activations" in found.error
+
+
 def test_a_busy_card_and_too_few_cards(plan, monkeypatch):
     monkeypatch.setattr(gpus, "visible", lambda: [gpus.Gpu("H200", (9, 0), 140 * GIB, 90 * GIB)])
-    found = plan(QWEN)
+    found = plan(QWEN, "--stream-layers", "off")
     assert (found.fits, found.remedies) == ("no", ["--gpu-memory-utilization 0.63"])
     found = plan(QWEN, "--gpu-memory-utilization", 0.5, "-tp", 2)
     assert (found.status, found.cause) == (0, "it takes 2 GPUs, and this machine has 1")
@@ -77,7 +118,9 @@ def test_a_guess_refuses_nothing(plan, tmp_path):
     config = json.loads((QWEN / "config.json").read_text())
     for change in {"architectures": ["Other"]}, {"quantization_config": {"quant_method": "awq"}}:
         (tmp_path / "config.json").write_text(json.dumps(config | change))
-        found = plan(tmp_path, "--memory", 8, "--capture", "routing-stats")
+        found = plan(
+            tmp_path, "--memory", 8, "--capture", "routing-stats", "--stream-layers", "off"
+        )
         assert (found.status, found.fits, bool(found.doubt)) == (0, "maybe", True)
 
 
@@ -118,9 +161,10 @@ def test_buffers_grow_only_into_memory_that_nothing_needs(plan):
 @pytest.mark.cpu
 def test_the_passes_and_the_disk_are_those_of_the_run(plan, tiny, tmp_path):
     flags = "--capture", "all", "--input-cov-gib", 0.006, "--max-model-len", 61
+    flags += "--stream-layers", "off"
     found = plan(tiny("qwen2_moe"), *flags, "--block-outputs-subset-size", len(PROMPTS))
     options = {"capture": "all", "input_cov_gib": 0.006, "max_model_len": 61}
-    out = calibrated(tiny("qwen2_moe"), tmp_path / "run", **options)
+    out = calibrated(tiny("qwen2_moe"), tmp_path / "run", stream_layers="off", **options)
     assert found.passes == open_run(out).manifest["settings"]["passes"] == 3
     # The plan has covariance.pt in float32, as all but the shortest runs write it.
     files = [*out.rglob("*"), out / "sidecars" / "covariance.pt"]
@@ -132,13 +176,19 @@ def test_run_refuses_before_it_loads(imports_done, tmp_path):
     huge = {"num_hidden_layers": 480}
     data = write_jsonl(tmp_path / "ids.jsonl", [{"prompt_token_ids": [3, 4]}])
     words = "run", QWEN, "--data", data, "--load-format", "dummy", "--capture", "routing-stats"
+    words += "--stream-layers", "off"
     ended = forked.command(*words, "--out", tmp_path / "a", "--hf-overrides", json.dumps(huge))
     assert (ended.status, "Loading" in ended.output) == (1, False)
     assert re.search(
         r"does not fit: it needs 1\.\d TiB.* It would with .*--max-layer", ended.output
     )
 
-    options = {"load_format": "dummy", "output_reservoir_cap": 10**7, "capture": "all"}
+    options = {
+        "stream_layers": "off",
+        "load_format": "dummy",
+        "output_reservoir_cap": 10**7,
+        "capture": "all",
+    }
     with pytest.raises(CalibError, match=r"files take up to .* --out on a larger disk"):
         calibrate(QWEN, data, tmp_path / "b", **options)
 

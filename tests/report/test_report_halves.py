@@ -24,6 +24,7 @@ MODEL = TESTS / "fixtures" / "checkpoint-v1" / "model"
 VERSION_2 = TESTS / "fixtures" / "checkpoint-v2"
 DATA = VERSION_2 / "ids.jsonl"
 EVERYTHING = ["--capture", "all", "--input-cov-dense", "--input-cov-gib", 0.001]
+EVERYTHING += ["--stream-layers", "off"]
 
 
 def words(out, *more):

@@ -28,6 +28,7 @@ CONFLICTS = {
     "compilation_config": "--compilation-config",
     "optimization_level": "--optimization-level",
 }
+CLAMPS = "DeepseekV4"
 LOAD_FORMATS = ("auto", "hf", "safetensors", "mistral", "dummy")
 
 
@@ -78,6 +79,8 @@ def choose(
             raise CalibError(f"cannot stream the layers: {obstacle}")
         why = "the run was begun so" if asked == "auto" else "--stream-layers asks for it"
         return _streamed(setup, why, None if asked == "auto" else asked, tokens, first)
+    if obstacle and setup.shape.architecture.startswith(CLAMPS) and _reads_experts(setup):
+        raise CalibError(obstacle)
     if obstacle:
         return None
     if _hides_its_experts(setup):
@@ -88,8 +91,9 @@ def choose(
         return None
     why = "the model does not fit" if whole.fault else "its covariance does not fit at once"
     found = _streamed(setup, why, None, tokens, 0)
-    is_better = not found.memory.fault and len(found.bounds) > 2
-    return found if is_better else None
+    if found.memory.fault:  # then it has the better message only if the weights are to blame
+        return found if found.memory.weights > found.memory.budget else None
+    return found if len(found.bounds) > 2 else None
 
 
 def expands(setup: Setup) -> dict[str, Any] | None:
@@ -100,16 +104,19 @@ def expands(setup: Setup) -> dict[str, Any] | None:
 
 def _hides_its_experts(setup: Setup) -> bool:
     """Or has no kernels at all, as on the CPU."""
+    return bool(expands(setup)) and (_reads_experts(setup) or not setup.device.is_gpu)
+
+
+def _reads_experts(setup: Setup) -> bool:
     taps = (tap for name in setup.settings.capture for tap in STATISTICS[name].taps)
-    is_hidden = setup.shape.has_experts and reads_experts(taps)
-    return bool(expands(setup)) and (is_hidden or not setup.device.is_gpu)
+    return setup.shape.has_experts and reads_experts(taps)
 
 
 def _obstacle(setup: Setup, generates: bool) -> str | None:
     given, stored = setup.given, stored_quantization(setup.shape.config)
     if generates:
         return "generating needs every layer for each new token. Leave out --max-new-tokens"
-    if setup.shape.architecture.startswith("DeepseekV4"):
+    if setup.shape.architecture.startswith(CLAMPS):
         return (
             "DeepSeek-V4 clamps its experts' activations, which vLLM's Triton experts leave out, "
             "so its statistics would be wrong"
@@ -154,20 +161,23 @@ def _streamed(setup: Setup, why: str, each: int | None, tokens: int, first: int)
     share = COVARIANCE_SHARES[device.is_gpu]
     costs = [own + round(c / share) for own, c in zip(plain, covariances, strict=True)]
 
+    asked = int(setup.settings.options.input_cov_gib * GIB * any(covariances))
     room, fault = budget - outside.weights() - working, None
     if each is None:
         spans = split_evenly(costs, max(room, *costs))
-        if asked := int(setup.settings.options.input_cov_gib * GIB * any(covariances)):
+        if asked:
             spans = max(spans, split_evenly(covariances, max(asked, *covariances)), key=len)
     else:
         spans = [slice(at, min(at + each, len(layers))) for at in range(0, len(layers), each)]
     sizes = [sum(costs[span]) for span in spans]
     largest = spans[sizes.index(max(sizes))]
     spare = room - max(sum(plain[span]) for span in spans)
-    if spare < max(covariances) / share:
-        needed = budget - spare + round(max(covariances) / share)
-        fault = f"a stage needs {size(needed)} on each device, and has {size(budget)}"
-
+    if spare < (least := asked or round(max(covariances) / share)):
+        fault = (
+            f"a stage needs {size(budget - spare + least)} on each device, and has {size(budget)}"
+        )
+    elif 0 < asked < max(covariances):
+        fault = f"covariance needs {size(max(covariances))} for one layer, and has {size(asked)}"
     width = setup.shape.hidden * (1 if adds_residual(setup.shape) else 2)
     hidden_bytes, place = tokens * width * setup.value_bytes, "on disk"
     if device.is_gpu and hidden_bytes <= room - max(sizes):

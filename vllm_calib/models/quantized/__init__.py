@@ -1,5 +1,6 @@
 """Quantized checkpoints whose weights can be expanded to the model's own dtype."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from vllm_calib.errors import CalibError
@@ -46,11 +47,14 @@ def require_expandable(stored: dict[str, Any]) -> None:
         raise CalibError(f"{what} cannot be expanded")
 
 
-class Unquantized(dict[str, Any]):
+@dataclass(frozen=True)
+class Unquantized:
     """vLLM's hf_overrides: these values, and no quantization_config, which no value can remove."""
 
+    values: dict[str, Any]
+
     def __call__(self, config: Any) -> Any:
-        for key, value in self.items():
+        for key, value in self.values.items():
             if isinstance(value, dict) and hasattr(getattr(config, key, None), "to_dict"):
                 getattr(config, key).update(value)
             else:
@@ -58,6 +62,3 @@ class Unquantized(dict[str, Any]):
         for part in config, getattr(config, "text_config", None):
             getattr(part, "__dict__", {}).pop("quantization_config", None)
         return config
-
-    def __bool__(self) -> bool:
-        return True

@@ -1,0 +1,84 @@
+"""Seeded weights that spread the routing, drawn on the GPU: for a file, or in place in a model."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from yardstick import WEIGHT_SCALES
+
+FP8, FP8_SPREAD, BLOCK = torch.float8_e4m3fn, 64, 128
+
+
+def draw(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """An FP8 matrix has the spread FP8_SPREAD, and its scales make up for that."""
+    spread = next(spread for part, spread in WEIGHT_SCALES.items() if part in name)
+    if name.endswith("scale_inv"):
+        return tensor.fill_(spread / FP8_SPREAD)
+    if tensor.dim() < 2:
+        return tensor.fill_(1) if tensor.dim() else tensor
+    if tensor.dtype != FP8:
+        return tensor.normal_(0, spread)
+    for part in tensor.view(-1).split(1 << 27):
+        part.copy_(torch.empty_like(part, dtype=torch.bfloat16).normal_(0, FP8_SPREAD))
+    return tensor
+
+
+def write_checkpoint(folder: Path, config: dict[str, Any]) -> None:
+    """Of Qwen3MoE or DeepSeek-V3, with experts in every layer."""
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    table = config["vocab_size"], config["hidden_size"]
+    files = [
+        {
+            "model.embed_tokens.weight": table,
+            "lm_head.weight": table,
+            "model.norm.weight": table[1:],
+        }
+    ]
+    for index in range(config["num_hidden_layers"]):
+        files.append({f"model.layers.{index}.{name}": shape for name, shape in _layer(config)})
+    for number, shapes in enumerate(files):
+        tensors = {}
+        for name, shape in shapes.items():
+            is_fp8 = "quantization_config" in config and "_proj" in name
+            dtype = FP8 if is_fp8 else torch.bfloat16
+            tensors[name] = torch.empty(shape, dtype=dtype, device="cuda")
+            if is_fp8:
+                blocks = [-(-size // BLOCK) for size in shape]
+                tensors[f"{name}_scale_inv"] = torch.empty(blocks, device="cuda")
+        drawn = {name: draw(name, tensor).cpu() for name, tensor in tensors.items()}
+        save_file(drawn, folder / f"model-{number:05d}.safetensors")
+
+
+def _layer(config: dict[str, Any]) -> Iterator[tuple[str, tuple[int, ...]]]:
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    shapes: dict[str, tuple[int, ...]]
+    if latent := config.get("kv_lora_rank"):
+        experts, rank = config["n_routed_experts"], config["q_lora_rank"]
+        plain, rotary, value = (config[f"{n}_head_dim"] for n in ("qk_nope", "qk_rope", "v"))
+        shapes = {
+            "q_a_proj": (rank, hidden),
+            "q_a_layernorm": (rank,),
+            "q_b_proj": (heads * (plain + rotary), rank),
+            "kv_a_proj_with_mqa": (latent + rotary, hidden),
+            "kv_a_layernorm": (latent,),
+            "kv_b_proj": (heads * (plain + value), latent),
+            "o_proj": (hidden, heads * value),
+        }
+        yield "mlp.gate.e_score_correction_bias", (experts,)
+    else:
+        experts, size = config["num_experts"], config["head_dim"]
+        shapes = dict.fromkeys(["k_proj", "v_proj"], (config["num_key_value_heads"] * size, hidden))
+        shapes |= {"q_proj": (heads * size, hidden), "o_proj": (hidden, heads * size)}
+        shapes |= dict.fromkeys(["q_norm", "k_norm"], (size,))
+    yield from ((f"self_attn.{name}.weight", shape) for name, shape in shapes.items())
+    yield from ((f"{name}_layernorm.weight", (hidden,)) for name in ("input", "post_attention"))
+    yield "mlp.gate.weight", (experts, hidden)
+    width = config["moe_intermediate_size"]
+    for block in [f"experts.{n}" for n in range(experts)] + ["shared_experts"] * bool(latent):
+        yield from ((f"mlp.{block}.{name}_proj.weight", (width, hidden)) for name in ("gate", "up"))
+        yield f"mlp.{block}.down_proj.weight", (hidden, width)

@@ -1,0 +1,156 @@
+"""Time streamed runs of a million tokens on a GPU, from command to files. It prints JSON."""
+
+import argparse
+import json
+import mmap
+import multiprocessing
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from vllm_calib import open_run
+from vllm_calib.config.defaults import GIB
+from vllm_calib.system import gpus
+
+HERE = Path(__file__).resolve().parent
+QWEN, DEEPSEEK = HERE / "qwen3-30b-a3b-shape", HERE / "deepseek-v3-shape"
+PROMPTS, LENGTH = 512, 2048
+PIECE = 1 << 24
+
+
+def run(
+    model: Path, out: Path, *flags: object, gib: int = 0, prompts: int = PROMPTS
+) -> dict[str, Any]:
+    """`gib` limits the GPU's memory."""
+    out.mkdir()
+    rng, data, loads = random.Random(0), out / "ids.jsonl", out / "loads"
+    rows = ({"prompt_token_ids": rng.choices(range(120_000), k=LENGTH)} for _ in range(prompts))
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    loads.touch()
+    gpu = gpus.visible()[0]
+    words = ["run", model, "--data", data, "--out", out, *flags]
+    words += ["--worker-cls", "streaming_worker.StreamingWorker"]
+    words += ["--gpu-memory-utilization", gib * GIB / gpu.total] if gib else []
+    path = os.pathsep.join(filter(None, [str(HERE), os.getenv("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path, "LOAD_SECONDS_FILE": str(loads)}
+    started, device, host = time.perf_counter(), 0, 0
+    command = [sys.executable, "-m", "vllm_calib", *map(str, words)]
+    with subprocess.Popen(command, env=environment, stdout=sys.stderr) as process:
+        available = psutil.virtual_memory().available
+        while process.poll() is None:
+            device = max(device, gpu.free - gpus.visible()[0].free)
+            host = max(host, available - psutil.virtual_memory().available)
+            time.sleep(0.2)
+    seconds = time.perf_counter() - started
+    if process.returncode:
+        raise SystemExit(process.returncode)
+    counts = np.stack([f["counts"][0] for f in open_run(out).statistic("routing-stats").values()])
+    return {
+        "seconds": round(seconds, 1),
+        "tokens": open_run(out).tokens,
+        "load_seconds_by_stage": [round(float(line), 2) for line in loads.read_text().split()],
+        "peak_gpu_gib": round(device / GIB, 1),
+        "peak_host_gib_without_cache": round(host / GIB, 1),
+        "experts_reached": round(float((counts > 0).mean()), 4),
+        "busiest_over_mean": round(float((counts.max(1) / counts.mean(1)).mean()), 1),
+    }
+
+
+def write(folder: Path, like: Path, changes: dict[str, Any]) -> Path:
+    """Meanwhile a short run compiles the kernels, so that no timed run does."""
+    config = json.loads((like / "config.json").read_text()) | changes
+    writer = multiprocessing.get_context("spawn").Process(target=_write, args=(folder, config))
+    writer.start()
+    flags = (
+        "--load-format",
+        "dummy",
+        "--hf-overrides",
+        json.dumps(changes | {"num_hidden_layers": 1}),
+    )
+    run(like, folder.with_name("warm-up"), *flags, gib=35, prompts=32)
+    writer.join()
+    return folder
+
+
+def _write(folder: Path, config: dict[str, Any]) -> None:
+    from drawn_weights import write_checkpoint
+
+    write_checkpoint(folder, config)
+    os.sync()
+
+
+def cold(model: Path) -> Path:
+    os.sync()
+    for path in model.iterdir():
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return model
+
+
+def disk_rate(path: Path) -> float:
+    """Bytes a second, past the system's cache, with eight readers."""
+    descriptor, size = os.open(path, os.O_RDONLY | os.O_DIRECT), path.stat().st_size
+
+    def read(first: int) -> int:
+        buffer = mmap.mmap(-1, PIECE)
+        return sum(os.preadv(descriptor, [buffer], at) for at in range(first, size, 8 * PIECE))
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor(8) as pool:
+        total = sum(pool.map(read, range(0, 8 * PIECE, PIECE)))
+    os.close(descriptor)
+    return total / (time.perf_counter() - started)
+
+
+def qwen(folder: Path) -> dict[str, Any]:
+    model = write(folder / "model", QWEN, {"num_hidden_layers": 24})
+    streamed = run(cold(model), folder / "streamed", gib=12)
+    whole = run(cold(model), folder / "whole", "--stream-layers", "off")
+    ratio = round(whole["seconds"] / streamed["seconds"], 3)
+    return {"streamed": streamed, "whole": whole, "speed_ratio": ratio}
+
+
+def disk(folder: Path) -> dict[str, Any]:
+    model = write(folder / "model", DEEPSEEK, {"num_hidden_layers": 3, "first_k_dense_replace": 0})
+    _, *layers = sorted(cold(model).glob("*.safetensors"))
+    rate, size = disk_rate(layers[0]), sum(path.stat().st_size for path in layers)
+    found = run(cold(model), folder / "run", "--stream-layers", 3, gib=70)
+    ours = size / sum(found["load_seconds_by_stage"])
+    rates = {
+        "disk_gb_a_second": rate / 1e9,
+        "weights_gb_a_second": ours / 1e9,
+        "ratio": ours / rate,
+    }
+    return found | {name: round(value, 2) for name, value in rates.items()}
+
+
+def deepseek(folder: Path) -> dict[str, Any]:
+    return run(DEEPSEEK, folder / "run", "--load-format", "dummy", gib=70)
+
+
+def main() -> None:
+    cases = {case.__name__: case for case in (qwen, disk, deepseek)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
+    parser.add_argument("--out", type=Path, help="also write here, after each case")
+    arguments = parser.parse_args()
+    found: dict[str, Any] = {"gpu": gpus.visible()[0].name}
+    for name in arguments.cases:
+        with tempfile.TemporaryDirectory() as folder:
+            found[name] = cases[name](Path(folder))
+        if arguments.out:
+            arguments.out.write_text(json.dumps(found, indent=2) + "\n")
+    print(json.dumps(found, indent=2))
+
+
+if __name__ == "__main__":
+    main()

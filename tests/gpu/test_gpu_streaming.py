@@ -1,0 +1,55 @@
+"""Streamed runs beside whole ones on a GPU, with async scheduling and its own kernels."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from helpers.checkpoint_forms import as_fp8
+from helpers.checks.stream_checks import assert_same_statistics, write_rows
+from helpers.processes import vllm_calib
+from helpers.quantized_forms import as_4_bit
+
+pytestmark = pytest.mark.gpu
+
+SHARING = "--gpu-memory-utilization", 0.05, "--kv-cache-memory-bytes", 1 << 25
+SIZES = "--max-num-batched-tokens", 48, "--max-model-len", 64
+# In 16 bits, rounding depends on the batch. So these have the same batches.
+ROUNDED = "--dtype", "bfloat16", "--max-num-seqs", 1
+CASES = {
+    "float32": [
+        "--dtype",
+        "float32",
+        "--max-num-seqs",
+        4,
+        "--capture",
+        "all",
+        "--input-cov-gib",
+        1,
+    ],
+    "int4": ["--dtype", "float32", "--max-num-seqs", 4],
+    "deepseek_v3": ROUNDED,
+    "FP8": ROUNDED,
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpu-streaming")
+    data, int4 = write_rows(folder), as_4_bit(tiny("qwen3_moe"), folder / "int4", "int4")
+    models = {"float32": tiny("qwen3_moe"), "int4": int4, "deepseek_v3": tiny("deepseek_v3")}
+    models["FP8"] = as_fp8(tiny("wide_experts"), folder / "fp8", "block")
+
+    def launch(case, layers):
+        model = int4 / "plain" if (case, layers) == ("int4", "off") else models[case]
+        out, flags = folder / f"{case}-{layers}", [*SHARING, *SIZES, *CASES[case]]
+        words = "run", model, "--data", data, "--out", out, "--stream-layers", layers, *flags
+        vllm_calib(*words, TRITON_F32_DEFAULT="ieee")
+        return out
+
+    with ThreadPoolExecutor(2 * len(CASES)) as pool:
+        yield {case: [pool.submit(launch, case, n) for n in (1, "off")] for case in CASES}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_streamed_equals_whole(case, runs):
+    assert_same_statistics(*(future.result() for future in runs[case]))
