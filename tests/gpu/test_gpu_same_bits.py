@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton.language as tl
 
-from helpers.kernels.kernel_inputs import choices, grouped
+from helpers.kernel_cases.kernel_inputs import choices, grouped
 from vllm_calib.kernels.choice_sum import choice_sum_triton
 from vllm_calib.kernels.gated_epilogue import GatedEpilogue
 

@@ -20,7 +20,7 @@ def test_every_kernel_compiles_for_every_target(words, tmp_path):
     run(
         *(
             sys.executable,
-            TESTS / "helpers/kernels/compile_kernels.py",
+            TESTS / "helpers/kernel_cases/compile_kernels.py",
             tmp_path / "found.json",
             *words,
         ),

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from conftest import HAS_GPU
-from helpers.kernels.kernel_inputs import (
+from helpers.kernel_cases.kernel_inputs import (
     DEVICE,
     DOMAINS,
     DTYPES,
@@ -234,7 +234,11 @@ def test_expert_epilogue():
     """vLLM decides once, at import, whether it has Triton. So this needs a process of its own."""
     interpreted = {} if HAS_GPU else {"CUDA_VISIBLE_DEVICES": ""}
     log = run(
-        sys.executable, "-m", "pytest", TESTS / "helpers/kernels/epilogue_cases.py", **interpreted
+        sys.executable,
+        "-m",
+        "pytest",
+        TESTS / "helpers/kernel_cases/epilogue_cases.py",
+        **interpreted,
     ).stdout
     assert " passed" in log
 
@@ -318,7 +322,9 @@ def test_gram_triangles(kernel, dtype, tokens, top_k, rows_per_token, experts, w
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize("file", ["kernels/test_kernels.py", "helpers/kernels/epilogue_cases.py"])
+@pytest.mark.parametrize(
+    "file", ["kernels/test_kernels.py", "helpers/kernel_cases/epilogue_cases.py"]
+)
 def test_compute_sanitizer_is_clean(tool, file):
     ours = (
         "--kernel-name",

@@ -72,11 +72,20 @@ def test_a_kill_loses_only_the_stage_in_hand(words, whole, tmp_path):
         assert command(*export, tmp_path, "--out", tmp_path / f"out{export[-1]}") == 0
 
 
-def test_preempted_requests_and_a_stage_with_two_passes(tiny, data, whole, tmp_path):
+def test_preempted_requests_and_a_stage_with_two_passes(tiny, data, whole, tmp_path, monkeypatch):
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    def noted(*arguments):  # in the engine, which is a fork
+        (tmp_path / "preempted").touch()
+        return preempt(*arguments)
+
+    preempt = Scheduler._preempt_request
+    monkeypatch.setattr(Scheduler, "_preempt_request", noted)
     cramped = {"block_size": 16, "num_gpu_blocks_override": 6, "scheduler_reserve_full_isl": False}
-    cramped |= {"long_prefill_token_threshold": 16, "input_cov_gib": 0.008}
+    cramped |= {"long_prefill_token_threshold": 16, "input_cov_gib": 0.005}
     calibrate(tiny("qwen3_moe"), data, tmp_path, stream_layers=2, **EVERYTHING | cramped)
     assert open_run(tmp_path).manifest["settings"]["passes"] == 2
+    assert (tmp_path / "preempted").exists()
     assert_same_statistics(tmp_path, whole)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from vllm_calib.errors import CalibError
 from vllm_calib.models.config import text_part
 
-METHODS = ("awq", "compressed-tensors", "fp8", "gptq", "modelopt", "mxfp4")
+METHODS = ("awq", "compressed-tensors", "fp8", "gpt_oss_mxfp4", "gptq", "modelopt", "mxfp4")
 COMPRESSED_FORMATS = (
     "float-quantized",
     "int-quantized",

@@ -1,5 +1,6 @@
 """A run whose model is loaded a few layers at a time. Each stage is a pass with its own record."""
 
+from contextlib import suppress
 from threading import Event
 
 from tqdm import tqdm
@@ -10,6 +11,7 @@ from vllm_calib.config.streaming import Stages
 from vllm_calib.data.spool import Spool
 from vllm_calib.engine.feed import Feed
 from vllm_calib.engine.stages import StageWalk
+from vllm_calib.errors import ReplicaLostError
 from vllm_calib.passes.run.checkpoints import Cadence, Checkpoints
 from vllm_calib.passes.run.job import Job
 from vllm_calib.passes.run.loop import Loop
@@ -54,7 +56,11 @@ def run_stages(
             feed.tell(Drive(stages.folder, spool.pooled_domains))
             checkpoints = StageCheckpoints(job, walk)
             loop = Loop(feed, checkpoints, spool, job.chunk_size, Event())
-            run_passes(loop, None, COVARIANCE in capture, job.progress, bar)
+            while True:
+                with suppress(ReplicaLostError):  # before the stage's first prompt
+                    feed.go_on()
+                    run_passes(loop, None, COVARIANCE in capture, job.progress, bar)
+                    break
             unfinished.make_final(checkpoints.layout)
             assert checkpoints.facts.stage is not None
             walk.leave(checkpoints.facts.stage.checksum)

@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from vllm.model_executor.layers.fused_moe.fused_moe import invoke_fused_moe_triton_kernel
 
-from helpers.kernels.kernel_inputs import (
+from helpers.kernel_cases.kernel_inputs import (
     DEVICE,
     DTYPES,
     assert_totals,

@@ -40,7 +40,7 @@ def launches():
     def record(kernel, *arguments, grid, warmup, **keywords):
         found.append((kernel, dict(zip(kernel.arg_names, arguments, strict=False)) | keywords))
 
-    files = TESTS / "kernels/test_kernels.py", TESTS / "helpers/kernels/epilogue_cases.py"
+    files = TESTS / "kernels/test_kernels.py", TESTS / "helpers/kernel_cases/epilogue_cases.py"
     with patch.object(JITFunction, "run", record):
         # With CI set, pytest would take minutes to explain a failed comparison of long lists.
         words = "--assert=plain", "--tb=no", "--no-summary", "-qq", "-p", "no:cacheprovider"
