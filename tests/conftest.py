@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 HAS_GPU = any(Path("/dev").glob("nvidia[0-9]*")) and shutil.which("nvidia-smi") is not None
+NOT_QUICK = {"cpu", "gpu", "slow", "compiles"}
 
 # Set before torch, Triton or vLLM is imported.
 os.environ.update(
@@ -29,6 +30,19 @@ if not HAS_GPU:
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--quick", action="store_true", help="only those that start no engine")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Every engine's model comes through `imports_done`, or its test has one of these marks."""
+
+    def is_quick(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        return "imports_done" not in item.fixturenames and marks.isdisjoint(NOT_QUICK)
+
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
+        items[:] = filter(is_quick, items)
 
 
 def pytest_runtest_setup(item):

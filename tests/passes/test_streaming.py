@@ -13,8 +13,10 @@ from helpers.checks.stream_checks import (
     write_rows,
 )
 from helpers.model_outputs import command
+from helpers.processes import TESTS
 from helpers.replicas import QUICK, kill_a_replica
 from vllm_calib import CalibError, calibrate, open_run
+from vllm_calib.models.families import FAMILIES
 
 pytestmark = pytest.mark.cpu
 
@@ -102,6 +104,25 @@ def test_replicas_of_which_one_is_lost(words, whole, tmp_path, variables):
     ended = forked.command(*words, *more, before=lose)
     assert (ended.status, "1 go on" in ended.output) == (0, True)
     assert_same_record(tmp_path, whole)
+
+
+def test_a_family_without_a_description_keeps_its_residual(tiny, data, tmp_path, monkeypatch):
+    monkeypatch.delitem(FAMILIES, "Qwen3MoeForCausalLM")
+    for layers in 1, "off":
+        out = tmp_path / str(layers)
+        calibrate(tiny("qwen3_moe"), data, out, capture="reap-scores,absmax", stream_layers=layers)
+    assert_same_record(tmp_path / "1", tmp_path / "off")
+
+
+def test_a_stored_checkpoint_resumes(tmp_path):
+    """Never regenerate the fixture: it stands for what users have stored."""
+    fixtures = TESTS / "fixtures"
+    given = fixtures / "checkpoint-v1/model", fixtures / "checkpoint-v2/ids.jsonl"
+    out = shutil.copytree(fixtures / "stages-v1", tmp_path / "resumed")
+    ended = forked.command("run", given[0], "--data", given[1], "--out", out, "--resume")
+    assert (ended.status, "Resuming after layer 0" in ended.output) == (0, True)
+    calibrate(*given, tmp_path / "whole")
+    assert_same_statistics(out, tmp_path / "whole")
 
 
 def test_a_model_that_is_cut(tiny, data, tmp_path):

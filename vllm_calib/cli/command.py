@@ -53,7 +53,7 @@ def run_and_report(job: "Job", words: Sequence[str]) -> None:
     """`words` is the command line, to be shown again if the run can be resumed."""
     prepare_for_engines()
 
-    from vllm_calib.passes.run.whole import run_job
+    from vllm_calib.passes.run.main import run_job
     from vllm_calib.report.summary import summary
 
     layout, before = job.layout, _state(job)

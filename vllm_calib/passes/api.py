@@ -17,7 +17,7 @@ from vllm_calib.errors import CalibError
 from vllm_calib.export.outputs import export_all
 from vllm_calib.passes.commit import commit
 from vllm_calib.passes.run.job import Job
-from vllm_calib.passes.run.whole import run_job
+from vllm_calib.passes.run.main import run_job
 from vllm_calib.store.layout import Layout
 from vllm_calib.store.run import Run
 

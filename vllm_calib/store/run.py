@@ -116,6 +116,12 @@ def read_pieces(folder: Path, entry: File) -> Iterator[bytes]:
         raise CalibError(f"{path} is damaged: its checksum differs from the manifest's")
 
 
+def require_intact(run: Run) -> None:
+    for entry in run.facts.files():
+        for _ in read_pieces(run.path, entry):
+            pass
+
+
 def load_sites(folder: Path, entry: File) -> dict[str, Fields]:
     return parse_sites(b"".join(read_pieces(folder, entry)))
 

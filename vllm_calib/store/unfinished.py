@@ -12,7 +12,7 @@ from vllm_calib.errors import CalibError
 from vllm_calib.store.layout import Layout
 from vllm_calib.store.lines import committed_lines
 from vllm_calib.store.progress import Progress
-from vllm_calib.store.run import MANIFEST, PREVIOUS, Run, open_manifest, read_pieces
+from vllm_calib.store.run import MANIFEST, PREVIOUS, Run, open_manifest, read_pieces, require_intact
 from vllm_calib.store.writer import remove_unlisted
 from vllm_calib.system.atomic import refuse_existing, sync_one, writing
 
@@ -36,9 +36,7 @@ def last_good_checkpoint(layout: Layout) -> tuple[Run, Progress | None]:
 
 
 def _checked(run: Run, layout: Layout) -> Progress | None:
-    for entry in run.facts.files():
-        for _ in read_pieces(run.path, entry):
-            pass
+    require_intact(run)
     if run.facts.progress is None:
         return None
     content = b"".join(read_pieces(run.path, run.facts.progress))

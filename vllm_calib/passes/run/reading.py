@@ -56,7 +56,8 @@ def read_prompts(job: Job, data: Data, config: Any) -> Tokenized:
 def _begun(job: Job) -> tuple[Manifest, Path] | None:
     """The manifest of the run that is resumed. If none opens, the resume says why."""
     stats, checkpoint = job.layout.stats, job.layout.checkpoint
-    for file in (stats / MANIFEST, checkpoint / MANIFEST, checkpoint / PREVIOUS) * job.resume:
+    files = stats / MANIFEST, checkpoint / MANIFEST, checkpoint / PREVIOUS
+    for file in (*files, job.layout.of_stage(0).stats / MANIFEST) * job.resume:
         with suppress(CalibError, OSError):
             return open_manifest(file).facts, file
     return None

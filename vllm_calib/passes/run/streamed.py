@@ -1,5 +1,6 @@
 """A run whose model is loaded a few layers at a time. Each stage is a pass with its own record."""
 
+from concurrent.futures import Executor
 from contextlib import suppress
 from threading import Event
 
@@ -10,15 +11,20 @@ from vllm_calib.config.registry import COVARIANCE
 from vllm_calib.config.streaming import Stages
 from vllm_calib.data.spool import Spool
 from vllm_calib.engine.feed import Feed
-from vllm_calib.engine.stages import StageWalk
+from vllm_calib.engine.launch import Launch
+from vllm_calib.engine.stages import StageWalk, streamed_launch
 from vllm_calib.errors import ReplicaLostError
 from vllm_calib.passes.run.checkpoints import Cadence, Checkpoints
 from vllm_calib.passes.run.job import Job
 from vllm_calib.passes.run.loop import Loop
+from vllm_calib.passes.run.preparing import Prepared, say, started
 from vllm_calib.passes.run.replays import run_passes
+from vllm_calib.plan.stages import Streamed
 from vllm_calib.store import unfinished
 from vllm_calib.store.manifest import Stage
 from vllm_calib.store.progress import Progress
+from vllm_calib.store.run import Run
+from vllm_calib.store.stages import reached, remove_unfinished
 
 
 class StageCheckpoints(Checkpoints):
@@ -39,7 +45,26 @@ class StageCheckpoints(Checkpoints):
         super().commit(go_on, is_last)
 
 
-def run_stages(
+def run_in_stages(
+    job: Job,
+    prepared: Prepared,
+    launch: Launch,
+    streamed: Streamed,
+    finished: list[Run],
+    background: Executor,
+) -> None:
+    say(job, str(streamed))
+    remove_unfinished(job.layout, finished)
+    launch, plan = streamed_launch(launch, streamed, job.layout.stages, job.replicas is not None)
+    with started(job, prepared, launch, next(reversed(finished), None), background) as feed:
+        if streamed.quantization:
+            feed.facts.settings.quantization = prepared.config.quantization
+            feed.facts.settings.hf_overrides = prepared.launch.arguments.get("hf_overrides") or {}
+        checksum, capture = reached(finished).checksum, launch.settings.capture
+        _each_stage(job, feed, plan, prepared.spool, capture, checksum)
+
+
+def _each_stage(
     job: Job,
     feed: Feed,
     stages: Stages,

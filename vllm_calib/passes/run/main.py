@@ -1,0 +1,84 @@
+"""A run, from its last checkpoint to its files."""
+
+import shutil
+from concurrent.futures import Executor, ThreadPoolExecutor
+
+from vllm_calib.config.spelling import check_spelling
+from vllm_calib.errors import CalibError
+from vllm_calib.export.outputs import exports
+from vllm_calib.models.files import require_model
+from vllm_calib.passes.run import identity
+from vllm_calib.passes.run.job import Job
+from vllm_calib.passes.run.preparing import (
+    Prepared,
+    planned,
+    prepare,
+    refuse_finished,
+    say,
+)
+from vllm_calib.passes.run.reading import read_data
+from vllm_calib.passes.run.streamed import run_in_stages
+from vllm_calib.passes.run.whole import run_whole
+from vllm_calib.store import stages, unfinished
+from vllm_calib.store.progress import Progress
+from vllm_calib.store.run import Run, open_run, require_intact
+
+
+def run_job(job: Job) -> Run:
+    layout = job.layout
+    check_spelling()
+    refuse_finished(job, None)
+    job.require_ray()
+    data = read_data(job)
+    require_model(job.model, job.engine_args)
+    with layout.locked(), ThreadPoolExecutor(2, "calib-ending") as background:
+        prepared = prepare(job, data)
+        unfinished.remove_scratch(layout)
+        if layout.stats.exists():
+            identity.require_same(prepared.identity, open_run(layout.stats))
+        else:
+            _work(job, prepared, background)
+            unfinished.make_final(layout)
+        shutil.rmtree(layout.stages, ignore_errors=True)
+        run = open_run(layout.stats)
+        writers = exports(run, layout)
+        others = [background.submit(export) for export in writers[1:]]
+        for finish in writers[:1] + [other.result for other in others]:
+            finish()
+        return run
+
+
+def _work(job: Job, prepared: Prepared, background: Executor) -> None:
+    """From the last checkpoint, if any, up to the last commit."""
+    layout = job.layout
+    if job.resume and layout.checkpoint.exists():
+        earlier, progress = unfinished.last_good_checkpoint(layout)
+        identity.require_same(prepared.identity, earlier)
+        if progress is None:
+            return
+        say(
+            job,
+            f"Resuming after {progress.ended:,} of {prepared.spool.count:,} prompts, "
+            f"in pass {progress.pass_number}",
+        )
+        run_whole(job, prepared, planned(job, prepared, "off")[0], earlier, progress, background)
+        return
+
+    if not job.resume or not layout.stages.exists():
+        unfinished.set_aside(layout)
+    finished = stages.finished_stages(layout)
+    first = stages.reached(finished).stop
+    if finished:
+        identity.require_same(prepared.identity, finished[-1])
+        for run in finished:
+            require_intact(run)
+        if job.stream_layers == "off":
+            raise CalibError(f"cannot resume {layout.stages} with --stream-layers off")
+        say(job, f"Resuming after layer {first - 1}")
+    if first < prepared.depth:
+        launch, streamed = planned(job, prepared, job.stream_layers, first)
+        if streamed is None:
+            run_whole(job, prepared, launch, None, Progress(), background)
+            return
+        run_in_stages(job, prepared, launch, streamed, finished, background)
+    stages.join(layout, stages.finished_stages(layout))

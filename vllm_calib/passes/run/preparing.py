@@ -1,0 +1,154 @@
+"""What a run checks and works out before the weights load, and the start of its engine."""
+
+import sys
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from vllm_calib.config.defaults import UNFILTERED_KEY
+from vllm_calib.config.options import require_at_least
+from vllm_calib.config.settings import Settings
+from vllm_calib.config.streaming import StreamLayers
+from vllm_calib.data.files import Data
+from vllm_calib.data.spool import Spool
+from vllm_calib.engine import compiling
+from vllm_calib.engine.feed import EngineFeed, Feed
+from vllm_calib.engine.flags import parse_engine_flags
+from vllm_calib.engine.launch import (
+    Launch,
+    marked,
+    prepare_launch,
+    reasoning_config,
+    require_platform,
+    sized_arguments,
+)
+from vllm_calib.engine.stages import setup_of
+from vllm_calib.engine.start import driven
+from vllm_calib.errors import CalibError
+from vllm_calib.passes.prompts import Tokenized
+from vllm_calib.passes.run import identity
+from vllm_calib.passes.run.job import Job
+from vllm_calib.passes.run.reading import read_prompts
+from vllm_calib.passes.run.trace_rows import think_tags
+from vllm_calib.plan.stages import Streamed, choose
+from vllm_calib.plan.verdict import require_fit
+from vllm_calib.store.manifest import Identity
+from vllm_calib.store.run import Run
+from vllm_calib.system.atomic import refuse_existing
+
+
+@dataclass(frozen=True)
+class Prepared:
+    launch: Launch
+    config: Any
+    prompts: Tokenized
+    identity: Identity
+
+    @property
+    def spool(self) -> Spool:
+        return self.prompts.spool
+
+    @property
+    def depth(self) -> int:
+        """The layers that run."""
+        layers = self.config.get_total_num_hidden_layers()
+        last = self.launch.settings.last_layer(layers)
+        return layers if last is None else last + 1
+
+
+def refuse_finished(job: Job, settings: Settings | None) -> None:
+    layout = job.layout
+    if job.resume and layout.stats.exists():
+        return
+    # Even on a resume: an export of a checkpoint would pass for final.
+    layout.refuse_existing(settings)
+    if job.resume and layout.checkpoint.exists():
+        return
+    if job.generation.max_new_tokens:
+        refuse_existing(layout.traces)
+    if job.generation.logits_top_k and not layout.traces_draft.exists():
+        refuse_existing(layout.logits)
+
+
+def prepare(job: Job, data: Data) -> Prepared:
+    engine_args = job.engine_args | parse_engine_flags(job.engine_flags)
+    launch, config = prepare_launch(job.model, engine_args, job.selection, job.options)
+    if job.longest_context and "max_model_len" not in engine_args:
+        config.max_model_len = min(config.max_model_len, job.longest_context)
+    settings, generation = launch.settings, job.generation
+    refuse_finished(job, settings)
+    _check(job, settings, config)
+
+    prompts = read_prompts(job, data, config)
+    found = identity.identify(job, launch, config, prompts.spool)
+    if generation.logits_top_k:
+        engine_args.setdefault("max_logprobs", generation.logits_top_k)
+    if generation.reasoning_budget is not None and (tags := think_tags(prompts.tokenizer)):
+        engine_args["reasoning_config"] = reasoning_config(*tags)
+    elif generation.reasoning_budget is not None and job.progress:
+        print("The model has no think tags, so --reasoning-budget does nothing.", file=sys.stderr)
+    return Prepared(launch, config, prompts, found)
+
+
+def _check(job: Job, settings: Settings, config: Any) -> None:
+    require_at_least(3, config.max_model_len, "--max-model-len")  # BOS, a token, and an answer
+    last = settings.last_layer(config.get_total_num_hidden_layers())
+    if last is not None and job.generation.max_new_tokens:
+        raise CalibError(
+            f"a model cut after layer {last} cannot generate text: "
+            "leave out --max-new-tokens, or --max-layer"
+        )
+
+
+def planned(
+    job: Job, prepared: Prepared, asked: StreamLayers, first: int = 0
+) -> tuple[Launch, Streamed | None]:
+    """With engine arguments that suit the data. A run that cannot fit ends here."""
+    config, spool, new_tokens = prepared.config, prepared.spool, job.generation.max_new_tokens
+    arguments = sized_arguments(config, spool.longest, prepared.launch.arguments)
+    on_gpu = None if job.ray_address else not require_platform().is_cpu()
+    if on_gpu is not False:  # the CPU engine compiles only when asked
+        arguments = compiling.unless_it_pays(arguments, spool.count, spool.tokens, new_tokens)
+    streamed = None
+    if setup := setup_of(config, prepared.launch.settings, arguments, asked):
+        is_here = setup.device.is_gpu == on_gpu
+        if is_here or first or asked != "auto":
+            streamed = choose(setup, asked, new_tokens > 0, spool.tokens, first)
+        require_fit(setup, streamed, job.layout.folder, new_tokens > 0, is_here)
+    if job.generation.top_p == 1:
+        arguments = marked(arguments, UNFILTERED_KEY)
+    return replace(prepared.launch, arguments=arguments), streamed
+
+
+@contextmanager
+def started(
+    job: Job, prepared: Prepared, launch: Launch, earlier: Run | None, background: Executor
+) -> Iterator[Feed]:
+    """Its facts are those of this run."""
+    say(job, f"Loading {job.model} for {prepared.spool.count:,} prompts")
+    # The engine adds the stop tokens of the model's generation_config.json by itself.
+    eos = getattr(prepared.prompts.tokenizer, "eos_token_id", None)
+    sampling = job.generation, [] if eos is None else [eos]
+    with ExitStack() as stack:
+        feed: Feed
+        if job.replicas is None:
+            feed = EngineFeed(stack.enter_context(driven(launch, background)), *sampling)
+        else:
+            from vllm_calib.engine.cluster import started_replicas
+
+            replicas = started_replicas(job.replicas, job.ray_address, launch, *sampling)
+            feed = stack.enter_context(replicas)
+        facts = feed.facts
+        facts.model.name, facts.data = job.model, prepared.prompts.facts
+        facts.settings.assign(asdict(job.generation) | {"text_window": job.text_window})
+        facts.identity = identity.completed(prepared.identity, facts)
+        if earlier:
+            identity.require_same(facts.identity, earlier)
+        yield feed
+
+
+def say(job: Job, text: str) -> None:
+    if job.progress:
+        print(text, file=sys.stderr)
