@@ -5,7 +5,7 @@ import pytest
 from helpers import traffic
 from helpers.checks.plan_checks import assert_disk_as_planned, assert_memory_as_planned
 from helpers.checks.signal_checks import SWITCHES, assert_signals, switches
-from helpers.tiny_models import WITH_EXPERTS
+from helpers.tiny_models import RECENT_DENSE, WITH_EXPERTS, cases
 from vllm_calib import save_run
 
 pytestmark = pytest.mark.cpu
@@ -26,12 +26,13 @@ def capture(model, out, batches=None, **arguments):
     return results
 
 
-@pytest.mark.parametrize("name", WITH_EXPERTS)
+@pytest.mark.parametrize("name", cases([*WITH_EXPERTS, "nemotron_latent", *RECENT_DENSE]))
 def test_all_together(name, tiny, tmp_path, variables, pytestconfig):
-    variables(switches())
+    names = ["imatrix", "absmax", "input-covariance"] if name in RECENT_DENSE else SWITCHES
+    variables(switches(*names))
     batches = traffic.batches() if pytestconfig.getoption("--slow") else traffic.short_batches()
     results = capture(tiny(name), tmp_path, batches, **traffic.NEEDS.get(name, {}))
-    assert_signals(tmp_path, traffic.oracle_trace(tiny(name), results))
+    assert_signals(tmp_path, traffic.oracle_trace(tiny(name), results), names)
 
 
 @pytest.fixture(scope="module")

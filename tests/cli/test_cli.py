@@ -147,7 +147,7 @@ def test_an_architecture_without_gguf_names(refusal, tiny, tmp_path):
     config = json.loads((model / "config.json").read_text())
     config["architectures"] = ["XverseForCausalLM"]
     (model / "config.json").write_text(json.dumps(config))
-    assert "no imatrix for XverseForCausalLM" in refusal(model=model)
+    assert "no imatrix for XverseForCausalLM" in refusal("--capture", "imatrix", model=model)
 
 
 def test_unreadable_data(refusal, tmp_path):

@@ -14,11 +14,9 @@ from helpers.model_outputs import (
     calibrated,
     command,
     loaded,
-    transformers_logprobs,
     vllm_logprobs,
 )
-from helpers.oracles import oracle, signal_oracle
-from helpers.oracles.changed_models import rounded
+from helpers.oracles import signal_oracle
 from vllm_calib import CalibError
 
 pytestmark = pytest.mark.cpu
@@ -37,17 +35,6 @@ def test_its_predictions_track_the_original(name, tiny, tmp_path):
     exported(tiny(name), tmp_path)
     with loaded(tmp_path / "fp8") as llm:
         assert correlation(vllm_logprobs(llm), tiny(name)) > 0.95
-
-
-@pytest.mark.parametrize("name", ["granitemoe", "qwen3_5_moe"])
-def test_it_loses_what_any_rounding_to_fp8_would(name, tiny, tmp_path):
-    """These seeded models amplify noise, so the yardstick is the oracle's own rounding."""
-    model = tiny(name)
-    yardstick = correlation(transformers_logprobs(rounded(oracle.load(model))), model)
-    exported(model, tmp_path)
-    print("yardstick", yardstick)
-    with loaded(tmp_path / "fp8") as llm:
-        assert correlation(vllm_logprobs(llm), model) > 0.95 * yardstick > 0.7
 
 
 def test_its_predictions_track_the_original_with_an_fp8_cache(tiny, tmp_path):

@@ -32,6 +32,7 @@ READER = {
     "worker_extension_cls": "helpers.oracles.neural_compressor_reader.Reader",
     "dtype": "bfloat16",
 }
+FOR_GAUDI = [name for name in tiny_models.MODELS if name not in tiny_models.RECENT]
 ROW_PARALLEL = ("o_proj", "out_proj", "down_proj")
 KILL_AT_THE_LAST_FILE = forked.on_write("open", "maxabs_quant_g3.json", 1, forked.kill)
 
@@ -120,8 +121,8 @@ def scale_of(largest, device, backoff=0.25):
         slow("qwen3_moe", "3.4", "g2", 2, True),
         slow("qwen3_moe", "3.10", "g3", 2, True),
         slow("llama", "3.10", "g3", 4, False),
-        *(slow(name, "3.4", "g3", 1, False) for name in tiny_models.MODELS),
-        *(slow(name, "3.10", "g2", 2, False) for name in tiny_models.MODELS),
+        *(slow(name, "3.4", "g3", 1, False) for name in FOR_GAUDI),
+        *(slow(name, "3.10", "g2", 2, False) for name in FOR_GAUDI),
     ],
 )
 def test_each_rank_gets_the_scales_of_the_oracle(

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 from functools import cache
 from pathlib import Path
@@ -16,8 +17,10 @@ from helpers import tiny_models
 from helpers.oracles import llama_cpp
 from helpers.oracles.imatrix_files import read_dat, read_gguf, relative_errors, worst_by_kind
 from helpers.processes import ROOT, write_jsonl
-from vllm_calib import calibrate
+from vllm_calib import calibrate, open_run
 from vllm_calib.models.families import FAMILIES
+from vllm_calib.report.summary import summary
+from vllm_calib.store.layout import Layout
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("imports_done")]
 
@@ -27,16 +30,32 @@ WINDOW, WINDOWS = 256, 2
 # The worst relative L2 error of a tensor. Rounding can send a token to another expert.
 TOLERANCES = {"dense": 0.0015, "expert input": 0.007, "expert down": 0.03}
 YARN = {"rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0}
+GEMMA3 = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
 AS_LLAMA_CPP_NEEDS = {
     "qwen3_moe": {"mlp_only_layers": []},
     "mistral": {"sliding_window": None},
     # DeepSeek-V2-Lite, which it knows by its depth. It ranks groups of experts as V3 does.
     "deepseek_v2": {"num_hidden_layers": 27, "n_group": 1, "topk_group": 1}
     | {"num_attention_heads": 1, "num_key_value_heads": 1, "moe_intermediate_size": 32},
+    "gemma3": GEMMA3,
+    "gemma3_text": GEMMA3,
+    "gemma4": {"layer_types": ["sliding_attention", "full_attention"]},
+    "gemma4_dense": {"num_hidden_layers": 4, "vocab_size_per_layer_input": 49155},
+    "llama4": {"num_hidden_layers": 4, "attention_chunk_size": 8192},
+    "glm_moe_dsa": {"index_topk": WINDOW},  # it has the index's tensors, and attends to all tokens
+    **{
+        name: {"num_hidden_layers": 4}
+        for name in ("nemotron_h", "nemotron_latent", "nemotron_dense")
+    },
     "gpt_oss": {
         "rope_scaling": YARN | {"original_max_position_embeddings": 4096, "truncate": True}
     },
 }
+COMPARED = [name for name in tiny_models.MODELS if name != "deepseek_v32"]
+BY_DEFAULT = "gemma4", "llama4", "nemotron_h"
+"""Of the recent families."""
+# In the file, and yet no product of llama-imatrix's: it does not run them, or does not watch them.
+UNWATCHED = re.compile(r"per_layer_model_proj\.weight|.*\.indexer\..*|blk\.[23]\.attn_[kv]\.weight")
 
 
 @cache
@@ -63,9 +82,9 @@ def write_text(path):
     return path
 
 
-def assert_agrees_with_llama_imatrix(model, folder):
+def assert_agrees_with_llama_imatrix(model, folder, *converter_flags):
     text = write_text(folder / "text.txt")
-    gguf = llama_cpp.convert(model, folder / "model.gguf")
+    gguf = llama_cpp.convert(model, folder / "model.gguf", *converter_flags)
     flags = "-c", WINDOW, "-b", WINDOW, "--process-output", "--no-ppl", "--no-escape"
     flags += "-ctk", "f32", "-ctv", "f32", "-fa", "off"  # its attention is float16 by default
     llama_cpp.imatrix("-m", gguf, "-f", text, "-o", folder / "theirs.gguf", *flags)
@@ -76,8 +95,12 @@ def assert_agrees_with_llama_imatrix(model, folder):
     ours, theirs = read_gguf(folder / "run/calib.imatrix.gguf"), read_gguf(folder / "theirs.gguf")
     tensors = {tensor.name: tensor.shape for tensor in GGUFReader(gguf).tensors}
     theirs = {name: entry for name, entry in theirs.items() if ".attn_v_b." not in name}
-    assert ours.keys() == theirs.keys() | {"output.weight"}  # which a tied model lacks
-    for name in theirs:  # a row's width, times the experts or the heads
+    # The others are for the other layout of gate and up, or for a matrix that the model ties.
+    others = {name.split(".")[-2] for name in ours.keys() - tensors.keys()}
+    assert others <= {"ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps", "output", "attn_v"}
+    assert theirs.keys() <= ours.keys()
+    assert all(map(UNWATCHED.fullmatch, (ours.keys() & tensors.keys()) - theirs.keys()))
+    for name in ours.keys() & tensors.keys():  # a row's width, times the experts or the heads
         assert ours[name][0].size == tensors[name][0] * tensors[name][2:].prod(), name
     assert run.tokens == WINDOW * WINDOWS
     for name, (sums, counts) in theirs.items():
@@ -111,16 +134,37 @@ def assert_llama_quantize_uses_both_files(gguf, run, kind):
         assert (results[0][name] == results[1][name]).mean() > 0.99, name
 
 
-def test_every_listed_architecture_is_compared(tiny):
-    configs = (json.loads((tiny(name) / "config.json").read_text()) for name in tiny_models.MODELS)
-    assert sorted(config["architectures"][0] for config in configs) == sorted(FAMILIES)
+def test_every_listed_architecture_is_compared():
+    listed = [name for name, family in FAMILIES.items() if "imatrix" not in family.untested]
+    assert sorted(map(tiny_models.architecture, COMPARED)) == sorted(listed)
 
 
-@pytest.mark.parametrize("name", tiny_models.MODELS)
+@pytest.mark.parametrize(
+    "name",
+    tiny_models.cases(
+        [*COMPARED, *tiny_models.RECENT_VARIANTS],
+        slow={*tiny_models.RECENT, *tiny_models.RECENT_VARIANTS} - set(BY_DEFAULT),
+    ),
+)
 def test_tiny_models(name, tmp_path):
-    gguf = assert_agrees_with_llama_imatrix(tiny_checkpoint(name, tmp_path / "model"), tmp_path)
+    model, is_fused = tiny_checkpoint(name, tmp_path / "model"), name == "qwen3_5_moe"
+    gguf = assert_agrees_with_llama_imatrix(model, tmp_path, *["--fuse-gate-up-exps"] * is_fused)
+    has_fused = any("gate_up_exps" in tensor.name for tensor in GGUFReader(gguf).tensors)
+    assert has_fused == (is_fused or name == "gemma4")
     if name in ("qwen2_moe", "deepseek_v3", "qwen3_5_moe"):
         assert_llama_quantize_uses_both_files(gguf, tmp_path / "run", "Q4_0")
+
+
+def test_the_line_that_it_prints_takes_a_draft_layer_to_two_bits(tmp_path):
+    model, run = tiny_checkpoint("glm4_draft", tmp_path / "model"), tmp_path / "run"
+    gguf = assert_agrees_with_llama_imatrix(model, tmp_path)
+    *flags, _, _, _ = shlex.split(summary(open_run(run), Layout(run)).splitlines()[-1])[1:]
+    rest = gguf, tmp_path / "small.gguf", "IQ2_XS"
+    assert "failed to quantize" in llama_cpp.quantize(*flags[:2], *rest, check=False)
+    missed = re.findall(r"did not find weights for (\S+)", llama_cpp.quantize(*flags, *rest))
+    assert {name for name in missed if not name.startswith("blk.2.")} == {"token_embd.weight"}
+    kinds = {tensor.name: tensor.tensor_type.name for tensor in GGUFReader(rest[1]).tensors}
+    assert kinds["blk.2.attn_q.weight"] == "Q4_K" and kinds["blk.1.attn_q.weight"] == "IQ2_XS"
 
 
 def test_unreached_experts_are_quantized_as_llama_cpp_would(tmp_path):

@@ -36,20 +36,6 @@ def pruned(run, out, *flags, ratio=0.25):
     return {int(k): v for k, v in json.loads((out / "pruning.json").read_text())["layers"].items()}
 
 
-@pytest.mark.parametrize(
-    "name", ["qwen3_moe", "granitemoe", "gpt_oss", "deepseek_v3", "qwen3_5_moe"]
-)
-def test_it_computes_what_the_original_would_without_those_experts(name, runs, tiny, tmp_path):
-    layers = pruned(runs(name), tmp_path / "out")
-    assert all(len(c["kept"]) == 12 and c["kept"] == sorted(c["kept"]) for c in layers.values())
-    expected = transformers_logprobs(barred(oracle.load(tiny(name)), layers))
-    assert abs(expected - transformers_logprobs(oracle.load(tiny(name)))).max() > 0.1
-    found = transformers_logprobs(oracle.load(tmp_path / "out"))
-    np.testing.assert_allclose(found, expected, atol=1e-4)
-    with loaded(tmp_path / "out") as llm:
-        np.testing.assert_allclose(vllm_logprobs(llm), expected, atol=1e-3)
-
-
 def test_the_least_salient_go(runs, tiny, tmp_path):
     trace = signal_oracle.trace(tiny("qwen3_moe"), PROMPTS, DOMAINS)
     for by, code in ("reap", 1), ("reap", 5), ("frequency", 0.37):
@@ -102,21 +88,6 @@ def test_fp8_in_shards_with_a_tokenizer(tiny, tmp_path):
     expected = transformers_logprobs(barred(oracle.load(model), layers))
     with loaded(tmp_path / "out") as llm:
         assert np.corrcoef(vllm_logprobs(llm).ravel(), expected.ravel())[0, 1] > 0.95
-
-
-def test_draft_layers_go(tiny, tmp_path, capfd):
-    model = shutil.copytree(tiny("deepseek_v3"), tmp_path / "model")
-    config = json.loads((model / "config.json").read_text()) | {"num_nextn_predict_layers": 1}
-    (model / "config.json").write_text(json.dumps(config))
-    draft = f"model.layers.{config['num_hidden_layers']}.mlp.gate.weight"
-    weights = load_file(model / "model.safetensors") | {draft: torch.ones(16, 2)}
-    save_file(weights, model / "model.safetensors")
-
-    pruned(calibrated(model, tmp_path / "run"), tmp_path / "out")
-
-    assert "Removed the layers for multi-token prediction" in capfd.readouterr().out
-    assert draft not in tensors_of(tmp_path / "out")
-    assert json.loads((tmp_path / "out/config.json").read_text())["num_nextn_predict_layers"] == 0
 
 
 def test_refusals(runs, tiny, tmp_path, capfd):

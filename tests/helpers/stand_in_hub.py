@@ -3,12 +3,14 @@
 import base64
 import hashlib
 import json
+import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 TOKEN = "hf_test"
+REVISED = re.compile(r"/(?:resolve|tree|revision)/([^/]+)/?(.*)")
 
 
 def entry(name, content):
@@ -20,16 +22,19 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
-        commit = f"{hub.commits:040}"
-        if "/resolve/" in path:
-            content = hub.files[path.rpartition("/")[2]]
-            self.answer(
-                content, **{"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}
-            )
+        revision, name = found.groups() if (found := REVISED.search(path)) else ("main", "")
+        commit = hub.tags.get(revision, revision)
+        commit = commit if commit in hub.history else f"{hub.commits:040}"
+        files = hub.history.get(commit, hub.files)
+        if "/resolve/" in path and name in files:
+            digest = hashlib.sha256(files[name]).hexdigest()
+            self.answer(files[name], **{"X-Repo-Commit": commit, "ETag": digest})
+        elif "/resolve/" in path:
+            self.answer({}, 404, **{"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"})
         elif "/tree/" in path:
-            self.answer([entry(name, content) for name, content in hub.files.items()])
+            self.answer([entry(*file) for file in files.items() if file[0].startswith(name)])
         else:
-            siblings = [{"rfilename": name} for name in hub.files]
+            siblings = [{"rfilename": name} for name in files]
             self.answer({"id": "me/calib", "sha": commit, "private": False, "siblings": siblings})
 
     do_HEAD = do_GET
@@ -91,6 +96,7 @@ class Handler(BaseHTTPRequestHandler):
 def serving(home):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.files, hub.large, hub.requests, hub.commits = {}, {}, [], 0
+        hub.history, hub.tags = {}, {}  # earlier commits' files, and names for those commits
         hub.url = f"http://127.0.0.1:{hub.server_port}"
         hub.variables = {"HF_ENDPOINT": hub.url, "HF_HOME": home, "HF_TOKEN": TOKEN}
         hub.variables |= {"HF_HUB_DISABLE_XET": 1, "NO_PROXY": "127.0.0.1"}

@@ -18,7 +18,16 @@ CRAMPED = {
 NEEDS = {
     "gpt_oss": {"num_gpu_blocks_override": 28},
     "qwen3_next": {"num_gpu_blocks_override": 14},
-    "qwen3_5_moe": {"num_gpu_blocks_override": 14, "language_model_only": True},
+    "llama4": {"num_gpu_blocks_override": 44, "language_model_only": True},
+    "gemma3_text": {"num_gpu_blocks_override": 36},
+}
+NEEDS |= {
+    name: {"language_model_only": True}
+    for name in ("qwen3_5_moe", "qwen3_5", "qwen3_vl_moe", "kimi_k25")
+}
+NEEDS |= {
+    name: NEEDS["gemma3_text"] | {"language_model_only": True}
+    for name in ("gemma3", "gemma4", "gemma4_dense")
 }
 
 

@@ -11,8 +11,8 @@ from helpers.checkpoint_forms import as_fp8
 from helpers.checks.stream_checks import assert_same_statistics, write_rows
 from helpers.model_outputs import command, tensors_of
 from helpers.quantized_forms import FORMS, as_4_bit
-from vllm_calib import CalibError, calibrate
-from vllm_calib.models.quantized import require_expandable
+from vllm_calib import calibrate
+from vllm_calib.models.quantized import not_expandable
 from vllm_calib.models.quantized.expand import expanded
 from vllm_calib.models.tensor_reader import TensorReader, entries_of
 
@@ -29,7 +29,7 @@ def checkpoint(form, tiny, folder):
 def test_every_weight(form, tiny, tmp_path):
     model = checkpoint(form, tiny, tmp_path)
     stored = json.loads((model / "config.json").read_text())["quantization_config"]
-    require_expandable(stored)
+    assert not_expandable(stored) is None
     entries = entries_of([str(model / "model.safetensors")])
     names, tensors = [entry.name for entry in entries], TensorReader(False).read(entries)
     found = dict(expanded(names, tensors, stored, torch.float32, torch.device("cpu")))
@@ -73,5 +73,4 @@ def test_statistics_and_pruning(form, tiny, tmp_path):
     ],
 )
 def test_what_would_come_out_wrong_is_refused(stored):
-    with pytest.raises(CalibError, match="cannot be expanded"):
-        require_expandable(stored)
+    assert "cannot be expanded" in not_expandable(stored)

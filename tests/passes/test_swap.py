@@ -156,7 +156,7 @@ def test_quantization_belongs_to_one_model(tiny, data, tmp_path):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("name", tiny_models.MODELS)
+@pytest.mark.parametrize("name", tiny_models.cases(tiny_models.MODELS))
 def test_nothing_of_the_old_weights_is_left(name, tiny):
     with Calibrator(tiny(name), capture=(), language_model_only=True, **ENGINE) as live:
         assert_predicts_as(live, tiny(name))

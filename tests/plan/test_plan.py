@@ -202,3 +202,11 @@ def test_only_a_short_job_skips_compiling(imports_done):
     assert not is_eager(tokens=10**8) and not is_eager(new_tokens=1024)
     assert not is_eager("--max-num-seqs 8", new_tokens=64)
     assert not any(map(is_eager, ["--no-enforce-eager", "-O2", "-cc.mode=3"]))
+
+
+def test_sizes_that_the_config_leaves_to_their_defaults(plan, tmp_path):
+    """Gemma 3 4B names few. Its language model has 3.88 billion parameters."""
+    text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    config = {"architectures": ["Gemma3ForConditionalGeneration"], "text_config": text}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert plan(tmp_path, "--memory", 80).weights == pytest.approx(2 * 3.88e9, rel=0.002)

@@ -31,6 +31,7 @@ def growth_limit(config: Any, budget: int, spare: int | None) -> int:
     if spare is None:
         return budget
     layers = get_layers_from_vllm_config(config, AttentionLayerBase).values()
-    specs = filter(None, (layer.get_kv_cache_spec(config) for layer in layers))
+    owners = (layer for layer in layers if not getattr(layer, "kv_sharing_target_layer_name", None))
+    specs = filter(None, (layer.get_kv_cache_spec(config) for layer in owners))
     request = sum(spec.max_memory_usage_bytes(config) for spec in specs)
     return int(min(budget, spare - KEPT_REQUESTS * request))

@@ -60,9 +60,15 @@ def _export(arguments: argparse.Namespace) -> None:
     for name, default in own.items():
         if getattr(arguments, name) is None:
             setattr(arguments, name, default)
-    write = {"imatrix": _imatrix, "sidecars": _sidecars, "fp8": _fp8, "inc": _inc, "eplb": _eplb}
-    write[arguments.target](arguments)
-    print(f"Wrote {arguments.out}")
+    write: dict[str, Any] = {
+        "imatrix": _imatrix,
+        "sidecars": _sidecars,
+        "fp8": _fp8,
+        "inc": _inc,
+        "eplb": _eplb,
+    }
+    closing = write[arguments.target](arguments)
+    print(f"Wrote {arguments.out}", *closing or (), sep="\n")
 
 
 def _run_of(arguments: argparse.Namespace) -> Any:
@@ -85,17 +91,10 @@ def _sidecars(arguments: argparse.Namespace) -> None:
     export_sidecars(_run_of(arguments), arguments.out)
 
 
-def _fp8(arguments: argparse.Namespace) -> None:
+def _fp8(arguments: argparse.Namespace) -> list[str]:
     from vllm_calib.export.fp8 import export_fp8
-    from vllm_calib.models.sites import layer_of
 
-    groups = export_fp8(_run_of(arguments), arguments.out, arguments.model, arguments.kv_cache)
-    if unreached := sorted({(layer_of(site), expert) for site, expert in groups}):
-        layer, expert = unreached[0]
-        print(
-            f"{len(unreached):,} experts got no token, such as expert {expert} of layer {layer}. "
-            "Each has its layer's largest input scale."
-        )
+    return export_fp8(_run_of(arguments), arguments.out, arguments.model, arguments.kv_cache)
 
 
 def _inc(arguments: argparse.Namespace) -> None:

@@ -80,7 +80,7 @@ def _plan(arguments: argparse.Namespace) -> None:
     from vllm_calib.plan.stages import choose
 
     require_at_least(1, arguments.tokens, "--tokens")
-    setup, generates = _setup(arguments), arguments.max_new_tokens > 0
+    (setup, left_out), generates = _setup(arguments), arguments.max_new_tokens > 0
     asked = parse_stream_layers(arguments.stream_layers)
     if streamed := choose(setup, asked, generates, arguments.tokens):
         setup = streamed.setup
@@ -89,15 +89,16 @@ def _plan(arguments: argparse.Namespace) -> None:
     verdicts += [verdict.of_disk(setup, arguments.out, 0, hidden)] if arguments.out else []
     verdicts += [] if arguments.memory else [verdict.of_gpus(setup)]
     worst = min(verdicts, key=lambda found: ("no", "maybe", "yes").index(found.fits))
-    found = {"model": arguments.model} | _figures(setup, streamed, worst)
+    found = {"model": arguments.model} | _figures(setup, streamed, worst) | {"left_out": left_out}
     print(json.dumps(found, indent=2) if arguments.json else _table(found, streamed, worst))
     if worst.fits == "no":
         raise CalibError(str(worst))
 
 
-def _setup(arguments: argparse.Namespace) -> "Setup":
+def _setup(arguments: argparse.Namespace) -> tuple["Setup", str | None]:
+    """Also returns the line on the statistics that the run would leave out."""
+    from vllm_calib.models import abilities
     from vllm_calib.models.files import read_config
-    from vllm_calib.models.gguf_names import require_gguf
     from vllm_calib.models.shape import Shape
     from vllm_calib.plan.setup import Device, Setup, workers_of
 
@@ -120,18 +121,23 @@ def _setup(arguments: argparse.Namespace) -> "Setup":
         config[key] = config[key] | value if is_nested else value
 
     shape = Shape(config)
+    may_stream = arguments.stream_layers != "off" and not arguments.max_new_tokens
+    model = shape.architecture, config, shape.has_experts
+    lacking = abilities.lacking_statistics(*model, given.get("quantization"), may_stream)
+    selection, left_out = abilities.narrowed(selection, lacking)
     settings = Settings.for_driver(selection, shape.has_experts, options)
     for name in settings.capture:
         if STATISTICS[name].needs_experts and not shape.has_experts:
             raise CalibError(f"{name} needs a mixture of experts, and this model has no such layer")
-    if "imatrix" in settings.capture:
-        require_gguf(shape.architecture)
+        if name in lacking:
+            raise CalibError(f"cannot capture {name}: {lacking[name]}")
     if memory := arguments.memory:
-        return Setup(shape, settings, given, Device("GPU", memory, memory))
-    return Setup(shape, settings, given, Device.of_this_machine(workers_of(given)))
+        return Setup(shape, settings, given, Device("GPU", memory, memory)), left_out
+    return Setup(shape, settings, given, Device.of_this_machine(workers_of(given))), left_out
 
 
 def _figures(setup: "Setup", streamed: "Streamed | None", verdict: "Verdict") -> dict[str, Any]:
+    from vllm_calib.models.abilities import outputs
     from vllm_calib.plan.disk import disk_of
     from vllm_calib.plan.fit import fit
     from vllm_calib.plan.setup import workers_of
@@ -166,6 +172,7 @@ def _figures(setup: "Setup", streamed: "Streamed | None", verdict: "Verdict") ->
             "kept": streamed.hidden_place,
             "expanded": bool(streamed.quantization),
         },
+        "outputs": outputs(setup.shape.config, setup.shape.has_experts, setup.settings.capture),
         "doubt": setup.doubt,
         **verdict._asdict(),
     }
@@ -194,6 +201,10 @@ def _table(found: dict[str, Any], streamed: "Streamed | None", verdict: "Verdict
         f"Passes over the data: {found['passes']}",
         f"Disk: {size(found['disk'])} at the end, and up to {size(found['peak_disk'])} before",
     ]
+    lines += [printable(found["left_out"])] if found["left_out"] else []
+    for output, answer in found["outputs"].items():
+        words = filter(None, ["yes" if answer["possible"] else "no", answer["note"]])
+        lines.append(printable(f"{output}: {', '.join(words)}"))
     if found["doubt"]:
         lines.append(printable(f"This plan is rough: {found['doubt']}."))
     last = {"yes": ["It fits."], "maybe": [f"Warning: {verdict}"], "no": []}

@@ -33,7 +33,7 @@ def add_parser(commands: Any) -> None:
 
 
 def _prune(arguments: argparse.Namespace) -> None:
-    from vllm_calib.export.prune import RECORD, Pruning, prune
+    from vllm_calib.export.prune import Pruning, prune
     from vllm_calib.store.run import open_run
 
     weights = {}
@@ -44,12 +44,5 @@ def _prune(arguments: argparse.Namespace) -> None:
         except ValueError:
             raise CalibError(f"--domain-weight takes NAME=NUMBER, not {given!r}") from None
     how = Pruning(arguments.ratio, arguments.by, weights, not arguments.no_protect, arguments.seed)
-    record = prune(open_run(arguments.run), arguments.out, arguments.model, how)
-    layers = record["layers"].values()
-    before, after = record["experts_before"], record["experts_after"]
-    print(f"Kept {after} of {before} experts in each of {len(layers)} layers")
-    if protected := sum(len(layer["protected"]) for layer in layers):
-        print(f"Protected {protected} with outlying outputs")
-    if record["draft_layers_removed"]:
-        print("Removed the layers for multi-token prediction, which have no statistics")
-    print(f"Wrote {arguments.out}; {RECORD} there lists the experts")
+    lines = prune(open_run(arguments.run), arguments.out, arguments.model, how)
+    print(f"Wrote {arguments.out}", *lines, sep="\n")

@@ -11,6 +11,7 @@ from vllm_calib.store.run import Fields, Run
 
 OUTLYING = 10
 """An expert is protected if its largest output is this many times its layer's median."""
+MANY = 32
 
 
 class Choice(NamedTuple):
@@ -70,9 +71,21 @@ def outliers(run: Run) -> dict[str, np.ndarray]:
     return found
 
 
+def top_k(run: Run) -> int:
+    """The most experts that a layer chose for a token. config.json may leave it to a default."""
+    load = expert_load(run, np.ones(len(run.facts.domains)))
+    return max(round(counts.sum() / max(run.tokens, 1)) for counts in load.values())
+
+
+def count_step(experts: int, groups: int) -> int:
+    """Each group loses whole experts, and FlashInfer's router on Blackwell takes them in fours."""
+    return math.lcm(groups, 4) if experts >= MANY else groups
+
+
 def kept_count(experts: int, ratio: float, groups: int) -> int:
-    """Each group loses a whole number of experts."""
-    return experts - round(ratio * experts / groups) * groups
+    step = count_step(experts, groups)
+    odd = experts % step
+    return experts - odd - max(round((ratio * experts - odd) / step), 0) * step
 
 
 def choose(score: np.ndarray, outlying: np.ndarray, kept: int, groups: int) -> Choice:

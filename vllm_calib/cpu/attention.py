@@ -32,7 +32,7 @@ class CommonMetadataBuilder(AttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in the parent
         super().__init__(*args, **kwargs)
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Any:
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, *_: Any, **__: Any) -> Any:
         return common_attn_metadata
 
 
@@ -42,7 +42,6 @@ class TorchAttention(CPUAttentionBackendImpl):
         lacking = {
             "ALiBi": self.alibi_slopes is not None,
             "soft-capped attention": self.logits_soft_cap,
-            "shared KV caches": self.kv_sharing_target_layer_name,
             "encoder attention": self.attn_type != AttentionType.DECODER,
         }
         for feature, needed in lacking.items():
@@ -69,7 +68,8 @@ class TorchAttention(CPUAttentionBackendImpl):
         if in_fp8:
             scales = torch.stack([layer._k_scale, layer._v_scale]).view(2, 1, -1, 1)
             new = (new / scales).clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
-        kv_cache[:, slots // size, slots % size] = new
+        if self.kv_sharing_target_layer_name is None:
+            kv_cache[:, slots // size, slots % size] = new
 
         for span, slots in requests_of(batch, size):
             held = kv_cache[:, slots // size, slots % size]
@@ -97,10 +97,16 @@ def attend(
     scale: float,
     reach: int = -1,
     sinks: Tensor | None = None,
+    chosen: Tensor | None = None,
 ) -> Tensor:
-    """The queries are the sequence's last positions. All are [tokens, heads, size]."""
+    """The queries are the sequence's last positions. All are [tokens, heads, size].
+
+    `chosen` has for each query the only positions that it may see, and -1 as filler.
+    """
     past = len(keys) - len(queries)
     mask = torch.ones(len(queries), len(keys), dtype=torch.bool).tril_(past)
+    if chosen is not None:
+        mask &= pad(torch.zeros_like(mask), (1, 0)).scatter_(1, chosen.long() + 1, True)[:, 1:]
     if reach >= 0:
         mask.triu_(past - reach)
         # Blocks before the window are given away, and may hold anything.

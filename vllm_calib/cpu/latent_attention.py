@@ -55,8 +55,9 @@ class LatentAttention:
     dcp_world_size = 1
     supports_quant_query_input = False
 
-    def __init__(self, scale: float, kv_lora_rank: int, **_: Any) -> None:
+    def __init__(self, scale: float, kv_lora_rank: int, indexer: Any = None, **_: Any) -> None:
         self.scale, self.rank = scale, kv_lora_rank
+        self.chosen = None if indexer is None else indexer.topk_indices_buffer
 
     def do_kv_cache_update(
         self, latents: Tensor, rotary_keys: Tensor, cache: Tensor, slots: Tensor, *_: Any
@@ -71,5 +72,9 @@ class LatentAttention:
         output = queries.new_zeros(*queries.shape[:2], self.rank)
         for span, slots in requests_of(metadata.decode, cache.shape[1]):
             keys = cache.flatten(0, 1)[slots, None]
-            output[span] = attend(queries[span], keys, keys[..., : self.rank], self.scale)
+            values, chosen = (
+                keys[..., : self.rank],
+                None if self.chosen is None else self.chosen[span],
+            )
+            output[span] = attend(queries[span], keys, values, self.scale, chosen=chosen)
         return output, None

@@ -8,6 +8,7 @@ import torch
 import triton.language
 from torch import Tensor
 from vllm import _custom_ops
+from vllm.platforms import current_platform
 
 from vllm_calib.cpu.fp8 import dequantized
 from vllm_calib.kernels.choice_sum import choice_sum_torch
@@ -31,6 +32,18 @@ def install() -> None:
     backend = method.UnquantizedMoeBackend.TRITON, experts.TritonExperts
     method.select_unquantized_moe_backend = lambda moe_config: backend
     import_module(f"{PACKAGE}.runner.moe_runner").MoERunner._select_forward = _opaque_forward
+    layer: Any = import_module(f"{PACKAGE}.layer")
+    layer.current_platform = _TakingUngatedExperts()
+
+
+class _TakingUngatedExperts:
+    """FusedMoE allows those on GPUs only, and asks for an XPU in no other place."""
+
+    def is_xpu(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(current_platform, name)
 
 
 def _opaque_forward(runner: Any) -> Any:

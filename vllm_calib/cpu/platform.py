@@ -34,8 +34,6 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, _: Any, attn_selector_config: Any, **__: Any) -> str:
-        if attn_selector_config.use_sparse:
-            raise CalibError("this model needs a GPU: the CPU engine lacks sparse attention")
         if attn_selector_config.use_mla:
             return "vllm_calib.cpu.latent_attention.LatentBackend"
         return "vllm_calib.cpu.attention.TorchAttentionBackend"

@@ -12,7 +12,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from vllm_calib.cpu import fp8, latent_attention, moe, ops
+from vllm_calib.cpu import fp8, latent_attention, mamba, moe, ops, sparse_index
 
 
 class TorchCpuRunner(CPUModelRunner):
@@ -36,6 +36,8 @@ class TorchCpuWorker(CPUWorker):
         moe.install()
         fp8.install()
         latent_attention.install()
+        sparse_index.install()
+        mamba.install()
         # The pass looks up CUDA ops by name, and the sampler would need a C++ compiler.
         FixFunctionalizationPass.__call__ = lambda self, graph: None
         topk_topp_sampler.compiled_random_sample = _sample

@@ -4,16 +4,17 @@ from typing import Any
 
 from vllm_calib.models.config import Config
 from vllm_calib.models.families import family_of
-from vllm_calib.models.files import fingerprint
+from vllm_calib.models.files import fingerprint, origin
 from vllm_calib.store.manifest import DataFacts, Facts, Model, RunSettings
 
 
 def describe(config: Any) -> Facts:
     model = config.model_config
     family, text = family_of(model.architecture), model.hf_text_config
-    further: dict[str, Any] = fingerprint(
-        model.model, model.revision, config.load_config.download_dir
-    )
+    place = model.model, model.revision, config.load_config.download_dir
+    further: dict[str, Any] = fingerprint(*place) | origin(*place)
+    if drafts := Config(text.to_dict()).size(*family.draft_keys):
+        further["draft_layers"] = drafts
     further |= {key: getattr(text, key) for key in family.recorded_keys if hasattr(text, key)}
     return Facts(
         model=Model(

@@ -1,6 +1,7 @@
 """What an engine is started with, worked out before any weight loads."""
 
 import copy
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from vllm_calib.config.options import Options
 from vllm_calib.config.settings import CPU_FALLBACK, Selection, Settings
 from vllm_calib.engine import inspection
 from vllm_calib.errors import CalibError, one_line
+from vllm_calib.models import abilities
 from vllm_calib.models.gguf_names import require_gguf
 
 SHORTEST_CONTEXT = 2048
@@ -24,11 +26,23 @@ class Launch:
 
 
 def prepare_launch(
-    model: str, arguments: dict[str, Any], selection: Selection, options: Options
+    model: str,
+    arguments: dict[str, Any],
+    selection: Selection,
+    options: Options,
+    may_stream: bool = False,
 ) -> tuple[Launch, Any]:
     """Also returns vLLM's configuration of the model."""
     config = read_model_config(model, arguments)
-    settings = Settings.for_driver(selection, config.is_moe, options)
+    name, stored = config.architecture, config.hf_config.to_dict()
+    layers = config.get_total_num_hidden_layers()
+    has_experts = config.is_moe and abilities.has_a_layer_for_experts(name, stored, layers)
+    asked = config.quantization
+    lacking = abilities.lacking_statistics(name, stored, has_experts, asked, may_stream)
+    selection, left_out = abilities.narrowed(selection, lacking)
+    if left_out:
+        print(left_out, file=sys.stderr)
+    settings = Settings.for_driver(selection, has_experts, options)
     if "imatrix" in settings.capture:
         require_gguf(config.architecture)
     return Launch(model, arguments, settings), config

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from vllm_calib.errors import CalibError
 from vllm_calib.export.original import checkpoint_of
+from vllm_calib.export.publish import Card, write_model
 from vllm_calib.models.checkpoint import Checkpoint
+from vllm_calib.models.config import Config
 from vllm_calib.models.sites import layer_of
 from vllm_calib.store.run import Fields, Run
 from vllm_calib.system.atomic import refuse_existing
@@ -20,6 +22,10 @@ from vllm_calib.system.atomic import refuse_existing
 FP8 = torch.float8_e4m3fn
 LARGEST = 448.0
 STATIC = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
+ONE_EXPERT = re.compile(r"(?:.*\.)?experts\.(\d+)\.(\w+)")
+OUTSIDE = re.compile(r"(?:model\.|language_model\.|backbone\.)*(\w+)\..*")
+NO_MATRIX = (".attn.key", ".attn.value", ".k_b_proj")
+LOADERS = "It is for vLLM. Transformers may load it wrongly, and raise no error."
 
 
 class Group(NamedTuple):
@@ -29,17 +35,11 @@ class Group(NamedTuple):
     expert: int
 
 
-def export_fp8(run: Run, target: Path, model: str | None, kv_cache: bool) -> list[Group]:
-    """Returns the experts' matrices that no token reached."""
+def export_fp8(run: Run, target: Path, model: str | None, kv_cache: bool) -> list[str]:
+    """Returns the lines that close the command."""
     refuse_existing(target)
+    checkpoint = checkpoint_of(run, model, "export fp8 --kv-cache" if kv_cache else "export fp8")
     sites = dict(run.statistic("absmax"))
-    checkpoint = checkpoint_of(run, model)
-    if "quantization_config" in checkpoint.config:
-        raise CalibError(f"{checkpoint.folder} is quantized already")
-    if checkpoint.family.no_fp8:
-        raise CalibError(checkpoint.family.no_fp8)
-    if kv_cache and any(site.endswith("kv_b_proj") for site in sites):
-        raise CalibError("--kv-cache does not cover latent attention")
     quantizer = Quantizer(checkpoint, sites, kv_cache)
     scheme: dict[str, Any] = {
         "quant_method": "compressed-tensors",
@@ -52,8 +52,22 @@ def export_fp8(run: Run, target: Path, model: str | None, kv_cache: bool) -> lis
         "kv_cache_scheme": STATIC if kv_cache else None,
     }
     config = checkpoint.config | {"quantization_config": scheme}
-    checkpoint.rewrite(target, quantizer.change, {"config.json": config})
-    return [group for group in quantizer.largest if not sites[group.site]["counts"][group.expert]]
+    settings = {
+        "Weights and inputs": "FP8 E4M3, with one static scale for each matrix",
+        "KV cache": "FP8 E4M3" if kv_cache else "Unchanged",
+        "Format": "compressed-tensors",
+    }
+    card = Card("fp8", "in FP8", settings, LOADERS, "quantized")
+    closing = write_model(run, checkpoint, target, quantizer.change, {"config.json": config}, card)
+    idle = {(layer_of(site), e) for site, e in quantizer.largest if not sites[site]["counts"][e]}
+    if not idle:
+        return closing
+    layer, expert = min(idle)
+    return [
+        f"{len(idle):,} experts got no token, such as expert {expert} of layer {layer}. "
+        "Each has its layer's largest input scale.",
+        *closing,
+    ]
 
 
 class Quantizer:
@@ -61,19 +75,22 @@ class Quantizer:
         """Reads the weights once, since fused parts may lie in different shards."""
         self.checkpoint, self.kv_cache = checkpoint, kv_cache
         self.inputs = {site: _input_ranges(fields) for site, fields in sites.items()}
-        self.sites = {(layer_of(site), re.sub(r".*?\.\d+\.", "", site)): site for site in sites}
+        self.shapes = {site: fields["maxima"].shape for site, fields in sites.items()}
+        self.sites = {(layer_of(site), _within_layer(site)): site for site in sites}
         self.largest = defaultdict[Group, float](float)
-        self.ignored = {"lm_head"}
-        for name, tensor in (part for old in checkpoint.tensors() for part in self._split(*old)):
+        self.ignored = {"lm_head", *self._drafts()}
+        for name, tensor in (p for old in checkpoint.tensors() for p in checkpoint.split(*old)):
             if group := self._group(name, tensor):
                 if not np.isfinite(largest := float(tensor.abs().max())):
                     raise CalibError(f"{name} holds NaN or infinity")
                 self.largest[group] = max(self.largest[group], largest)
-            elif tensor.dim() == 2 and name.endswith(".weight") and "embed_tokens" not in name:
-                self.ignored.add(name.removesuffix(".weight"))
+            elif tensor.dim() > 1:
+                self.ignored.update(self._ignoring(name))
+        self._require_whole()
 
     def change(self, old: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        for name, weight in self._split(old, tensor):
+        """vLLM reads no stacked scales, so stacked experts become a matrix each."""
+        for name, weight in self.checkpoint.split(old, tensor):
             if (group := self._group(name, weight)) is None:
                 yield name, weight
                 continue
@@ -81,38 +98,69 @@ class Quantizer:
             yield name, (weight.float() / scale).clamp_(-LARGEST, LARGEST).to(FP8)
             yield f"{module}.weight_scale", scale
             yield f"{module}.input_scale", _scale(self.inputs[group.site][group.expert])
-            if self.kv_cache and module.endswith(".self_attn.o_proj"):
-                for letter, kind in ("k", "key"), ("v", "value"):
-                    (largest,) = self.inputs[group.site.replace("o_proj", f"attn.{kind}")]
-                    yield module.replace("o_proj", f"{letter}_scale"), _scale(largest)
+            if self.kv_cache and module.endswith(".o_proj"):
+                for kind in "key", "value":
+                    leaf = self.checkpoint.family.cache_scale.format(kind[0])
+                    yield module.removesuffix("o_proj") + leaf, self._cache_scale(group.site, kind)
 
-    def _split(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """vLLM reads no stacked scales, so stacked experts become a matrix each."""
-        parsed, moe = self.checkpoint.parse(name), self.checkpoint.family.moe
-        if parsed is None or moe is None or parsed.rest not in moe.unstacked:
-            yield name, tensor
-            return
-        block, *parts = moe.unstacked[parsed.rest]
-        for expert, matrices in enumerate(tensor):
-            for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
-                yield f"{parsed.prefix}{block}.experts.{expert}.{part}.weight", matrix
+    def _cache_scale(self, output: str, kind: str) -> Tensor:
+        """A layer that reads an earlier one's cache must have that one's scales."""
+        layer, config = layer_of(output), Config(self.checkpoint.config)
+        owner = self.checkpoint.family.cache_owner(config, layer)
+        site = self.sites[owner, _within_layer(output).replace("o_proj", f"attn.{kind}")]
+        return _scale(*self.inputs[site])
+
+    def _drafts(self) -> Iterator[str]:
+        """vLLM may number them on from the decoder's layers, whatever the checkpoint's names."""
+        checkpoint = self.checkpoint
+        for draft in range(Config(checkpoint.config).size(*checkpoint.family.draft_keys)):
+            yield rf"re:.*layers\.{checkpoint.layers + draft}\..*"
+
+    def _ignoring(self, name: str) -> Iterator[str]:
+        """A tower or a draft goes whole, since vLLM renames, fuses and stacks its parts."""
+        if self.checkpoint.parse(name):
+            yield from [name.removesuffix(".weight")] if name.endswith(".weight") else []
+        elif (match := OUTSIDE.fullmatch(name)) and match[1] != "layers":
+            yield rf"re:(.*\.)?{match[1]}(\..*)?$"
+
+    def _stays(self, module: str) -> bool:
+        family = self.checkpoint.family
+        is_no_product = module.endswith(("norm", *family.uncalled))
+        return is_no_product or bool(family.unquantized.fullmatch(module))
 
     def _group(self, name: str, tensor: Tensor) -> Group | None:
         """None for what stays as it is."""
         parsed = self.checkpoint.parse(name)
-        if parsed is None or tensor.dim() < 2:
+        if parsed is None or tensor.dim() < 2 or not name.endswith(".weight"):
             return None
-        module, family = parsed.rest.removesuffix(".weight"), self.checkpoint.family
-        if module.endswith(("norm", *family.uncalled)) or family.unquantized.fullmatch(module):
+        if self._stays(module := parsed.rest.removesuffix(".weight")):
             return None
-        expert = re.search(r"(?<=\.experts\.)(\d+)\.", module)
-        parent, _, leaf = (module.replace(expert[0], "") if expert else module).rpartition(".")
-        for candidate in family.modules_of(leaf):
-            if (
-                site := self.sites.get((parsed.layer, f"{parent}.{candidate}"))
-            ) and tensor.dim() == 2:
-                return Group(site, int(expert[1]) if expert else 0)
+        if tensor.element_size() < 2 or not tensor.is_floating_point():
+            raise CalibError(f"{name} is quantized already")
+        match = ONE_EXPERT.fullmatch(module)
+        parent, _, leaf = (f"experts.{match[2]}" if match else module).rpartition(".")
+        expert = int(match[1]) if match else 0
+        for candidate in self.checkpoint.family.modules_of(leaf):
+            if site := self.sites.get((parsed.layer, f"{parent}.{candidate}")):
+                experts, width = self.shapes[site]
+                if tensor.shape[1:] != (width,) or expert >= experts:
+                    shape = list(tensor.shape)
+                    raise CalibError(f"{name}, of shape {shape}, does not fit the input of {site}")
+                return Group(site, expert)
         raise CalibError(f"cannot tell which input {name} reads")
+
+    def _require_whole(self) -> None:
+        """vLLM would take any matrix that was passed over for FP8, at a scale of 1."""
+        for (layer, module), site in self.sites.items():
+            if layer >= 0 and not (module.endswith(NO_MATRIX) or self._stays(module)):
+                for expert in range(self.shapes[site][0]):
+                    if Group(site, expert) not in self.largest:
+                        raise CalibError(f"{self.checkpoint.folder} has no matrix for {site}")
+
+
+def _within_layer(site: str) -> str:
+    """Experts go without their block, which vLLM and a checkpoint may name differently."""
+    return re.sub(r".*?\.\d+\.(.*\.(?=experts\.))?", "", site, count=1)
 
 
 def _input_ranges(fields: Fields) -> np.ndarray:

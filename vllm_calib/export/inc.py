@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vllm_calib.export.inc_ranges import Node, Ranges, Server
-from vllm_calib.export.original import model_of
+from vllm_calib.export.original import config_of
 from vllm_calib.models.sites import layer_of
 from vllm_calib.store.run import Run
 from vllm_calib.system.atomic import atomic, refuse_existing, writing
@@ -25,7 +25,7 @@ def export_inc(run: Run, target: Path, model: str | None, server: Server) -> str
     """Returns what its user needs to know."""
     refuse_existing(target)
     sites = dict(run.statistic("absmax"))
-    _, config = model_of(run, model)
+    config = config_of(run, model)
     ranges, place = Ranges(sites, config, server), target.resolve()
     ranks = [ranges.of_rank(rank) for rank in range(server.ranks)]
     with writing(target):

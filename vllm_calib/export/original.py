@@ -5,40 +5,55 @@ from pathlib import Path
 from typing import Any
 
 from vllm_calib.errors import CalibError
+from vllm_calib.models import abilities
 from vllm_calib.models.checkpoint import Checkpoint
 from vllm_calib.models.families import family_of
-from vllm_calib.models.files import fingerprint, local_folder
+from vllm_calib.models.family import Output
+from vllm_calib.models.files import config_hash, has_weights, hub_folders
 from vllm_calib.store.run import Run
 
 
-def checkpoint_of(run: Run, model: str | None) -> Checkpoint:
+def checkpoint_of(run: Run, model: str | None, output: Output) -> Checkpoint:
+    """Refuses one of which that output cannot be made."""
     facts = run.facts.model
-    return Checkpoint(*model_of(run, model), family_of(facts.architecture), facts.layers)
+    has_experts = not facts.is_known_dense
+    abilities.require(output, {"architectures": [facts.architecture]}, has_experts)  # no download
+    small, large, config = _verified(run, model)
+    abilities.require(output, config | {"architectures": [facts.architecture]}, has_experts)
+    return Checkpoint(large, small, config, family_of(facts.architecture), facts.layers)
 
 
-def model_of(run: Run, model: str | None) -> tuple[Path, dict[str, Any]]:
-    """The folder and config of a run's model. `model` says where it is, if it has moved."""
+def config_of(run: Run, model: str | None) -> dict[str, Any]:
+    return _verified(run, model)[2]
+
+
+def _verified(run: Run, model: str | None) -> tuple[Path, Path, dict[str, Any]]:
+    """The folders of its small files and its weights. `model` says where, if it has moved."""
     facts, settings = run.facts.model, run.facts.settings
     if settings.max_layer is not None:
         raise CalibError(f"{run.path} covers only the first layers: run without --max-layer")
     if settings.load_format == "dummy" or settings.hf_overrides:
         raise CalibError(f"{run.path} was made with dummy weights or --hf-overrides")
-    folder = _folder(model or facts.name)
-    for key, found in fingerprint(str(folder), None, None).items():
-        if getattr(facts, key) != found:
-            part = "config.json" if key.startswith("config") else "weights"
-            raise CalibError(
-                f"{folder} is not the model of {run.path}: they differ in their {part}. "
-                "Give its folder with --model"
-            )
-    return folder, json.loads((folder / "config.json").read_bytes())
-
-
-def _folder(model: str) -> Path:
-    try:
-        folder = local_folder(model)
-    except CalibError as error:
-        raise CalibError(f"{error}: give its folder with --model") from error
-    if not (folder / "config.json").is_file():
-        raise CalibError(f"{model} is not a model folder: it has no config.json")
-    return folder
+    name = model or facts.name
+    small = large = Path(name)
+    commit = None
+    if not small.exists():
+        commit, place = (facts.commit, facts.download_dir) if name == facts.name else (None, None)
+        try:
+            small, large = hub_folders(name, commit, place if Path(place or "").is_dir() else None)
+        except CalibError as error:
+            raise CalibError(f"{error}: give its folder with --model") from error
+    if not (small / "config.json").is_file():
+        raise CalibError(f"{name} is not a model folder: it has no config.json")
+    part = None
+    if config_hash(small) != facts.config_sha256:
+        part = "config.json"
+    # A commit names the weights in all their forms, of which the run may have read another.
+    elif not (commit or has_weights(large, facts.weights_sample_sha256)):
+        part = "weights"
+    if part:
+        raise CalibError(
+            f"{small} is not the model of {run.path}: they differ in their {part}. "
+            "Give its folder with --model"
+        )
+    return small, large, json.loads((small / "config.json").read_bytes())

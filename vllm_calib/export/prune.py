@@ -1,7 +1,6 @@
 """A checkpoint without each layer's least salient experts. See docs/shrink/pruning.md."""
 
 import copy
-import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
@@ -15,6 +14,8 @@ from torch import Tensor
 from vllm_calib.compress import expert_choice
 from vllm_calib.errors import CalibError
 from vllm_calib.export.original import checkpoint_of
+from vllm_calib.export.publish import Card, write_model
+from vllm_calib.models.abilities import SINGLE_EXPERT
 from vllm_calib.models.checkpoint import Checkpoint
 from vllm_calib.models.config import Config, text_part
 from vllm_calib.models.family import Moe
@@ -25,6 +26,7 @@ from vllm_calib.version import VERSION
 
 RECORD = "pruning.json"
 ONE_EXPERT = re.compile(r"experts\.(\d+)\.(.+)")
+LOADERS = "It is laid out as the original is, for vLLM and whatever else loads that."
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,8 @@ class Pruning:
     seed: int = 0
 
 
-def prune(run: Run, target: Path, model: str | None, how: Pruning) -> dict[str, Any]:
-    """Returns the record of what was removed."""
+def prune(run: Run, target: Path, model: str | None, how: Pruning) -> list[str]:
+    """Returns the lines that close the command."""
     refuse_existing(target)
     if not 0 < how.ratio < 1:
         raise CalibError(f"--ratio is the share to remove, between 0 and 1, and not {how.ratio:g}")
@@ -50,14 +52,17 @@ def prune(run: Run, target: Path, model: str | None, how: Pruning) -> dict[str, 
     except CalibError as error:
         raise CalibError(f"{error}, or --no-protect") from error
 
-    checkpoint = checkpoint_of(run, model)
+    checkpoint = checkpoint_of(run, model, "prune")
     if (moe := checkpoint.family.moe) is None:
         raise CalibError(f"the model of {run.path} has no experts")
+    modelopt = checkpoint.small_files / "hf_quant_config.json"
+    if modelopt.exists() and SINGLE_EXPERT.search(modelopt.read_text()):
+        raise CalibError(f"{modelopt} names single experts, whose numbers would change")
     config = copy.deepcopy(checkpoint.config)
     if len(sizes := {len(score) for score in scores.values()}) > 1:
         raise CalibError("the layers of this model differ in their number of experts")
     (experts,) = sizes
-    kept, groups = _shrink(config, moe, experts, how.ratio)
+    kept, groups = _shrink(config, moe, experts, expert_choice.top_k(run), how.ratio)
     text_part(config).update({k: 0 for k in checkpoint.family.draft_keys if k in text_part(config)})
     choices = {
         site: expert_choice.choose(
@@ -77,22 +82,40 @@ def prune(run: Run, target: Path, model: str | None, how: Pruning) -> dict[str, 
         "draft_layers_removed": any(map(checkpoint.is_for_drafts, checkpoint.shapes)),
         "layers": {str(layer_of(site)): choice._asdict() for site, choice in choices.items()},
     }
-    checkpoint.rewrite(target, cutter.change, {"config.json": config, RECORD: record})
-    return record
+    settings = {
+        "Experts in each layer": f"{kept} of {experts}, listed in `{RECORD}`",
+        "Chosen by": f"random, with seed {how.seed}" if how.by == "random" else how.by,
+        "Domain weights": ", ".join(f"{n}={w:g}" for n, w in how.domain_weights.items()),
+        "Experts with outlying outputs": "Protected" if how.protect else "Not protected",
+        "Layers for multi-token prediction": record["draft_layers_removed"] and "Removed",
+    }
+    card = Card("pruned", "with fewer experts", settings, LOADERS)
+    documents = {"config.json": config, RECORD: record}
+    closing = write_model(run, checkpoint, target, cutter.change, documents, card)
+    return [*_changes(record, groups), *closing]
 
 
-def _shrink(config: dict[str, Any], moe: Moe, experts: int, ratio: float) -> tuple[int, int]:
+def _changes(record: dict[str, Any], groups: int) -> Iterator[str]:
+    before, after, layers = record["experts_before"], record["experts_after"], record["layers"]
+    yield f"Kept {after} of {before} experts in each of {len(layers)} layers; {RECORD} lists them"
+    if after != (asked := before - round(record["ratio"] * before / groups) * groups):
+        yield f"Rounded from {asked} to a multiple of 4, as FlashInfer's router on Blackwell needs"
+    if protected := sum(len(layer["protected"]) for layer in layers.values()):
+        yield f"Protected {protected} with outlying outputs"
+    if record["draft_layers_removed"]:
+        yield "Removed the layers for multi-token prediction, which have no statistics"
+
+
+def _shrink(
+    config: dict[str, Any], moe: Moe, experts: int, top_k: int, ratio: float
+) -> tuple[int, int]:
     """Change the configuration. Returns the experts that a layer keeps, and its groups."""
     text = text_part(config)
-    if re.search(r"experts\.\d+", json.dumps(config.get("quantization_config"))):
-        raise CalibError("its quantization_config names single experts, whose numbers would change")
     groups, chosen_groups = moe.groups(Config(config))
     kept = expert_choice.kept_count(experts, ratio, groups)
-    if kept == experts:
-        raise CalibError(
-            f"--ratio {ratio:g} removes no expert: the least is {groups / experts:.3g}"
-        )
-    top_k = max(np.max(text.get(key) or 1) for key in moe.top_k_keys)
+    if kept >= experts:
+        least = expert_choice.count_step(experts, groups) / experts
+        raise CalibError(f"--ratio {ratio:g} removes no expert: the least is {least:.3g}")
     # A group is ranked by its two best experts, and the chosen groups must fill the top-k.
     each = max(-(-top_k // chosen_groups), 2) if groups > 1 else top_k
     if kept < each * groups:
@@ -116,25 +139,27 @@ class Cutter:
     ) -> None:
         """Refuses a checkpoint with a tensor that it would not know how to cut."""
         self.checkpoint = checkpoint
-        blocks = {layer_of(s): (f"{s.split('.')[-2]}.", c.kept) for s, c in choices.items()}
+        blocks = {layer_of(site): choice.kept for site, choice in choices.items()}
         self.renamed: dict[str, str | None] = {}
-        self.cut: dict[str, list[int]] = {}
+        self.cut: dict[str, tuple[int, list[int]]] = {}
         routers = set()
         for name, shape in checkpoint.shapes.items():
             parsed = checkpoint.parse(name)
             if parsed is None or parsed.layer not in blocks:
                 continue
-            block, kept = blocks[parsed.layer]
+            block, kept = moe.block, blocks[parsed.layer]
             inner = parsed.rest.removeprefix(block)
-            if inner == parsed.rest or inner.startswith(moe.unrouted):
+            if not parsed.rest.startswith(block) or inner.startswith(moe.unrouted):
                 continue
             if match := ONE_EXPERT.fullmatch(inner):
                 place = kept.index(int(match[1])) if int(match[1]) in kept else None
                 new = f"{parsed.prefix}{block}experts.{place}.{match[2]}"
                 self.renamed[name] = None if place is None else new
-            elif inner.startswith(moe.stacks + moe.routers) and shape[0] == experts:
-                self.cut[name] = kept
+            elif inner.startswith(moe.stacks + moe.routers) and shape[:1] == [experts]:
+                self.cut[name] = 0, kept
                 routers |= {parsed.layer} if inner.startswith(moe.routers) else set()
+            elif inner.startswith(moe.router_rows) and shape == [1, experts]:
+                self.cut[name] = 1, kept
             elif np.prod(shape) > 1:  # one scale for all experts stays
                 raise CalibError(f"cannot tell how to cut {name}, of shape {shape}")
         for layer in sorted(blocks.keys() - routers):
@@ -142,6 +167,7 @@ class Cutter:
 
     def change(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         if name in self.cut:
-            yield name, torch.stack([tensor[expert] for expert in self.cut[name]])
+            axis, kept = self.cut[name]
+            yield name, torch.stack([tensor.select(axis, expert) for expert in kept], axis)
         elif (new := self.renamed.get(name, name)) and not self.checkpoint.is_for_drafts(name):
             yield new, tensor

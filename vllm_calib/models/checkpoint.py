@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,12 +13,13 @@ import safetensors.torch
 from torch import Tensor
 
 from vllm_calib.errors import CalibError, one_line
+from vllm_calib.models.companions import copy_companions
 from vllm_calib.models.family import Family
+from vllm_calib.models.files import MISTRAL_WEIGHTS
 from vllm_calib.system.atomic import atomic, writing
 
 INDEX = "model.safetensors.index.json"
-WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json")
-DECODER = re.compile(r"((?:model\.|language_model\.)+layers\.(\d+)\.)(.+)")
+DECODER = re.compile(r"((?:model\.|language_model\.|backbone\.)+layers\.(\d+)\.)(.+)")
 
 Change = Callable[[str, Tensor], Iterable[tuple[str, Tensor]]]
 
@@ -32,14 +33,19 @@ class Name(NamedTuple):
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, config: dict[str, Any], family: Family, layers: int) -> None:
-        self.folder, self.config, self.family, self.layers = folder, config, family, layers
-        self.shards = sorted(self.folder.glob("*.safetensors"))
+    def __init__(
+        self, folder: Path, small_files: Path, config: dict[str, Any], family: Family, layers: int
+    ) -> None:
+        self.folder, self.small_files = folder, small_files
+        self.config, self.family, self.layers = config, family, layers
+        self.shards = sorted(
+            p for p in folder.glob("*.safetensors") if not p.match(MISTRAL_WEIGHTS)
+        )
         if (self.folder / INDEX).exists():  # some repositories hold the weights in two forms
             listed = set(json.loads((self.folder / INDEX).read_bytes())["weight_map"].values())
             self.shards = [self.folder / name for name in sorted(listed)]
         if not self.shards:
-            raise CalibError(f"{self.folder} has no safetensors files, and no others are read")
+            raise CalibError(f"{self.folder} has no safetensors files in the form of Transformers")
         self.shapes: dict[str, list[int]] = {}
         for shard in self.shards:
             with _opened(shard) as file:
@@ -61,15 +67,28 @@ class Checkpoint:
         for shard in self.shards:
             yield from _tensors_of(shard)
 
-    def rewrite(self, target: Path, change: Change, documents: dict[str, Any]) -> None:
-        """Write the folder `target`, with these JSON files and copies of the small files."""
+    def split(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """Stacked experts as a matrix each, of [outputs, inputs]. Any other tensor as it is."""
+        parsed, moe = self.parse(name), self.family.moe
+        if not (parsed and moe and (parts := moe.unstacked.get(parsed.rest[len(moe.block) :]))):
+            yield name, tensor
+            return
+        for expert, matrices in enumerate(tensor.mT if moe.is_transposed else tensor):
+            for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
+                yield f"{parsed.prefix}{moe.block}experts.{expert}.{part}.weight", matrix
+
+    def rewrite(
+        self, target: Path, change: Change, documents: dict[str, Any], data: Collection[str]
+    ) -> None:
+        """Write the folder `target`, with these text or JSON files and copies of the small files.
+
+        `data` names files that stay behind.
+        """
         with writing(target):
             target.parent.mkdir(parents=True, exist_ok=True)
         with atomic(target) as folder:
             folder.mkdir()
-            for path in self.folder.iterdir():
-                if path.is_file() and not path.name.endswith(WEIGHTS):
-                    shutil.copyfile(path, folder / path.name)
+            copy_companions(self.small_files, folder, data)
             places: dict[str, str] = {}
             size = 0
             for shard in self.shards:
@@ -85,7 +104,10 @@ class Checkpoint:
                 del changed
             index = {"metadata": {"total_size": size}, "weight_map": places}
             for name, document in (documents | {INDEX: index}).items():
-                (folder / name).write_text(json.dumps(document, indent=2) + "\n")
+                text = document if isinstance(document, str) else json.dumps(document, indent=2)
+                (folder / name).write_text(text + "\n", encoding="utf-8")
+            for name in set(places.values()):  # safetensors makes its files private
+                shutil.copymode(folder / INDEX, folder / name)
 
 
 @contextmanager

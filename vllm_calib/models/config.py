@@ -22,6 +22,16 @@ def is_multimodal(config: dict[str, Any]) -> bool:
     return bool({"text_config", "vision_config"} & set(config))
 
 
+def stored_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal model may keep it with its language model's settings."""
+    stored = config.get("quantization_config") or text_part(config).get("quantization_config") or {}
+    if not isinstance(stored, dict):
+        raise CalibError("config.json has a quantization_config that is no object")
+    if "quant_method" not in stored and "producer" in stored:
+        return stored | {"quant_method": "modelopt"}  # from its own hf_quant_config.json
+    return stored
+
+
 class Config:
     def __init__(self, config: dict[str, Any]) -> None:
         self.text = text_part(config)
@@ -68,14 +78,8 @@ class Quantization(NamedTuple):
 
     @classmethod
     def of(cls, config: dict[str, Any], asked: str | None) -> "Quantization":
-        stored = (
-            config.get("quantization_config") or text_part(config).get("quantization_config") or {}
-        )
-        if not isinstance(stored, dict):
-            raise CalibError("config.json has a quantization_config that is no object")
-        if not (
-            method := stored.get("quant_method") or ("producer" in stored and "modelopt") or asked
-        ):
+        stored = stored_quantization(config)
+        if not (method := stored.get("quant_method") or asked):
             return cls(None, None)
         algorithm = (stored.get("quantization") or stored).get("quant_algo")
         named = f"{method} {algorithm} {stored.get('format')}".lower()

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from vllm_calib.models.config import Config
-from vllm_calib.models.layers import Experts, Layer, Matrix, full_attention
+from vllm_calib.models.layers import Experts, Layer, Matrix, dense_block, full_attention
+
+Output = Literal["imatrix", "prune", "export fp8", "export fp8 --kv-cache"]
 
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+STACKED = {"experts.gate_up_proj": ("gate_proj", "up_proj"), "experts.down_proj": ("down_proj",)}
 UNQUANTIZED = re.compile(
     r".*\.(gate|gate\.wg|router|router\.layer|shared_expert_gate|in_proj_(a|b|ba)|kv_b_proj)"
 )
@@ -27,13 +30,24 @@ class Moe:
     shared: Callable[[Config, int], list[Matrix]] = lambda config, index: []
     """The block's other matrices, beside its router and its routed experts."""
 
+    is_gated: bool = True
+    """Whether an expert has a gate matrix beside its up matrix."""
+    latent_keys: tuple[str, ...] = ()
+    """The width of the experts' input and output, if it is not the model's."""
+
+    block: str = "mlp."
+    """How the names of a checkpoint's tensors begin, within a layer."""
     routers: tuple[str, ...] = ("gate.",)
-    """How a checkpoint's tensors begin, within the block. Their first axis is the expert."""
+    """The same within the block. Their first axis is the expert."""
+    router_rows: tuple[str, ...] = ()
+    """The same for tensors of [1, expert]."""
     stacks: tuple[str, ...] = ("experts.",)
     """The same for tensors that hold all experts. Others are named experts.N.MATRIX."""
     unrouted: tuple[str, ...] = ("shared_",)
     unstacked: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """For a tensor of [expert, outputs, inputs]: its block, and the matrices that it joins."""
+    """For a tensor of [expert, outputs, inputs], the matrices that it joins."""
+    is_transposed: bool = False
+    """Whether those tensors are [expert, inputs, outputs] instead."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """vLLM's name for an expert's matrix, where a checkpoint has an unusual one."""
 
@@ -42,7 +56,8 @@ class Moe:
         if number < 2 or not self.is_in(config, index):
             return None
         top_k = config.size(*self.top_k_keys, layer=index) or 2
-        return Experts(number, top_k, config.needed(*self.width_keys, layer=index))
+        width, latent = config.needed(*self.width_keys, layer=index), config.size(*self.latent_keys)
+        return Experts(number, top_k, width, latent or config.hidden, 2 + self.is_gated)
 
     def groups(self, config: Config) -> tuple[int, int]:
         made, chosen = map(config.size, self.group_keys) if self.group_keys else (1, 1)
@@ -52,13 +67,15 @@ class Moe:
 @dataclass(frozen=True)
 class Gguf:
     """llama.cpp's converter may fuse tensors or reorder their columns, and llama-quantize would
-    not notice. So a family has this only once its values have been compared with llama-imatrix's.
+    not notice. So a family's values are compared with llama-imatrix's, or it is marked `untested`.
     """
 
     architecture: str
     """A name in gguf.MODEL_ARCH."""
     renamed: Mapping[str, str] = field(default_factory=dict)
     """From vLLM's modules to those that gguf's name maps know."""
+    parts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For a module whose name ends so, the tensors that read its input, past the name maps."""
     uncovered: Mapping[str, str] = field(default_factory=dict)
     """Modules that the converter splits, and the part of each whose input no site has."""
     reordered: Callable[[str, Any, Mapping[str, Any]], Any] = lambda site, sums, recorded: sums
@@ -67,12 +84,17 @@ class Gguf:
 
 @dataclass(frozen=True)
 class Family:
+    name: str
     architectures: tuple[str, ...]
     gguf: Gguf | None
     moe: Moe | None = None
     attention: Callable[[Config, int], Layer] = full_attention
     fused: Mapping[str, tuple[str, ...]] = field(default_factory=FUSED.copy)
     """vLLM's modules that join several of a checkpoint's matrices."""
+    dense: Callable[[Config, int], list[Matrix]] = dense_block
+    """What a layer without experts has beside its attention."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Sizes that a published config.json leaves to the class that reads it."""
     unquantized: re.Pattern[str] = UNQUANTIZED
     uncalled: tuple[str, ...] = ()
     """The endings of linear modules that only hold weights, and so have no input."""
@@ -86,6 +108,14 @@ class Family:
     """What vLLM builds on each pipeline stage, though one uses it."""
     no_fp8: str | None = None
     """Why `export fp8` refuses it."""
+    no_fp8_cache: str | None = None
+    """Why it refuses --kv-cache."""
+    cache_scale: str = "{}_scale"
+    """The name, beside o_proj, under which vLLM's loader finds the scale of k or v."""
+    cache_owner: Callable[[Config, int], int] = lambda config, index: index
+    """The layer whose keys and values a layer reads."""
+    untested: Mapping[Output, str] = field(default_factory=dict)
+    """What is written without a proof, and why there is none."""
     keeps_attention_on_gaudi: bool = False
     """Whether Intel's script leaves its attention, cache and head unquantized, for accuracy."""
 

@@ -3,6 +3,9 @@
 import hashlib
 import json
 import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,9 @@ from huggingface_hub.errors import (
 from vllm_calib.errors import CalibError, one_line
 
 WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt")
+MISTRAL_WEIGHTS = "consolidated*"
+"""Mistral's repositories hold the weights twice. vLLM reads these, and Transformers the others."""
+OTHER_WEIGHTS = ["*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx", "*.h5", "*.msgpack"]
 SAMPLES, SAMPLE_BYTES = 256, 4096
 LARGEST_CONFIG = 1 << 26
 
@@ -87,48 +93,100 @@ def local_folder(
     """A model of the hub is downloaded, without its weights in other forms than safetensors."""
     if Path(model).exists():
         return Path(model)
-    others = ["*.bin", "*.pt", "*.pth", "*.gguf", "*/*"]
+    wanted = {"ignore_patterns": [*OTHER_WEIGHTS, "*/*"]}
+    return _snapshot(model, revision, token, download_dir, wanted)
+
+
+def hub_folders(model: str, commit: str | None, download_dir: str | None) -> tuple[Path, Path]:
+    """That of its small files and that of its shards, which vLLM keeps apart in a download_dir."""
+    large = ["*.safetensors", *OTHER_WEIGHTS, "original/*", "onnx/*"]
+    small = _snapshot(model, commit, None, None, {"ignore_patterns": large})
+    wanted = {
+        "allow_patterns": ["*.safetensors", "*.safetensors.index.json"],
+        "ignore_patterns": [MISTRAL_WEIGHTS, "*/*"],
+    }
+    return small, _snapshot(model, small.name, None, download_dir, wanted)
+
+
+def _snapshot(
+    model: str,
+    revision: str | None,
+    token: str | bool | None,
+    download_dir: str | None,
+    wanted: dict[str, Any],
+) -> Path:
+    """Without the hub, it is what the cache has. vLLM leaves out files such as the README."""
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                model,
-                revision=revision,
-                token=token,
-                cache_dir=download_dir,
-                ignore_patterns=others,
-            )
-        )
+        place: dict[str, Any] = {"revision": revision, "token": token, "cache_dir": download_dir}
+        return Path(huggingface_hub.snapshot_download(model, **place, **wanted))
     except Exception as error:  # the hub's HTTP library, and so its errors, vary by version
+        with suppress(Exception):
+            if (cached := _cached_folders(model, revision, download_dir)[1]).is_dir():
+                print(f"The hub did not answer, so {cached} is used as it is.", file=sys.stderr)
+                return cached
         raise CalibError(f"model {model} not found ({one_line(error)})") from error
 
 
-def fingerprint(model: str, revision: str | None, download_dir: str | None) -> dict[str, str]:
-    """Hashes that follow the content of a loaded model, wherever its files lie.
+def _cached_folders(
+    model: str, revision: str | None, download_dir: str | None
+) -> tuple[Path, Path]:
+    """Where vLLM has put a hub model's config.json, and where its weights."""
+    config = huggingface_hub.hf_hub_download(
+        model, "config.json", revision=revision, local_files_only=True
+    )
+    folder = Path(config).parent
+    return folder, Path(download_dir, *folder.parts[-3:]) if download_dir else folder
 
-    Weights are sampled, since reading hundreds of gigabytes again would take many minutes.
-    """
-    folder = Path(model)
-    config = folder / "config.json"
-    if not folder.exists():
-        config = Path(
-            huggingface_hub.hf_hub_download(
-                model, config.name, revision=revision, local_files_only=True
-            )
-        )
-        folder = config.parent
-        if download_dir:  # vLLM puts only the weights there, in the same layout
-            folder = Path(download_dir, *folder.parts[-3:])
+
+def offline_snapshot(model: str, revision: str | None) -> str | None:
+    """Its folder in the cache, if all its weights are there. The hub's client wants every file."""
+    with suppress(CalibError, OSError, ValueError):
+        folder = _cached_folders(model, revision, None)[0]
+        _require_weights(folder)
+        return str(folder)
+    return None
+
+
+def origin(model: str, revision: str | None, download_dir: str | None) -> dict[str, str]:
+    """What finds a loaded hub model's files again, after its branch has moved on."""
+    if Path(model).exists():
+        return {}
+    found = {"commit": _cached_folders(model, revision, None)[0].name}
+    return found | ({"download_dir": str(Path(download_dir).absolute())} if download_dir else {})
+
+
+def fingerprint(model: str, revision: str | None, download_dir: str | None) -> dict[str, str]:
+    """Hashes that follow the content of a loaded model, wherever its files lie."""
+    small = large = Path(model)
+    if not small.exists():
+        small, large = _cached_folders(model, revision, download_dir)
+    return {
+        "config_sha256": config_hash(small),
+        "weights_sample_sha256": _weights_hash(weight_files(large)),
+    }
+
+
+def config_hash(folder: Path) -> str:
+    return hashlib.sha256((folder / "config.json").read_bytes()).hexdigest()
+
+
+def has_weights(folder: Path, hashed: str | None) -> bool:
+    """Of weights in two forms, a run's folder may have held both or either."""
+    files = weight_files(folder)
+    forms = ([p for p in files if p.match(MISTRAL_WEIGHTS) is wanted] for wanted in (True, False))
+    return any(form and _weights_hash(form) == hashed for form in (files, *forms))
+
+
+def _weights_hash(files: Sequence[Path]) -> str:
+    """They are sampled, since reading hundreds of gigabytes again would take many minutes."""
     weights = hashlib.sha256()
-    for path in weight_files(folder):
+    for path in files:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             weights.update(f"{path.name}:{size}:".encode())
             for sample in range(SAMPLES):
                 weights.update(os.pread(file.fileno(), SAMPLE_BYTES, sample * size // SAMPLES))
-    return {
-        "config_sha256": hashlib.sha256(config.read_bytes()).hexdigest(),
-        "weights_sample_sha256": weights.hexdigest(),
-    }
+    return weights.hexdigest()
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -3,18 +3,22 @@
 from gguf import MODEL_ARCH, TensorNameMap
 
 from vllm_calib.errors import CalibError
-from vllm_calib.models.families import FAMILIES, family_of
+from vllm_calib.models.abilities import lacking_imatrix
+from vllm_calib.models.families import family_of
 from vllm_calib.models.family import Gguf
+from vllm_calib.models.sites import layer_of
+
+# The converter's --fuse-gate-up-exps writes the last in place of the other two.
+EXPERTS = {
+    ".experts.gate_up_proj": ("ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps"),
+    ".experts.down_proj": ("ffn_down_exps",),
+}
 
 
 def require_gguf(architecture: str) -> Gguf:
     if gguf := family_of(architecture).gguf:
         return gguf
-    covered = sorted(name for name, family in FAMILIES.items() if family.gguf)
-    raise CalibError(
-        f"this release has no imatrix for {architecture}; "
-        f"it covers {', '.join(covered)}. Every other statistic works"
-    )
+    raise CalibError(lacking_imatrix(architecture))
 
 
 class GgufNames:
@@ -26,6 +30,9 @@ class GgufNames:
         self.parts = {**family_of(architecture).fused, **dict.fromkeys(self.gguf.uncovered, ())}
 
     def of(self, site: str) -> list[str]:
+        for ending, tensors in {**EXPERTS, **self.gguf.parts}.items():
+            if site.endswith(ending):
+                return [f"blk.{layer_of(site)}.{tensor}.weight" for tensor in tensors]
         for ours, theirs in self.gguf.renamed.items():
             site = site.replace(ours, theirs)
         *parents, leaf = site.split(".")

@@ -18,6 +18,9 @@ class Experts(NamedTuple):
     number: int
     top_k: int
     width: int
+    inputs: int
+    matrices: int
+    """Of each expert, all of `width` by `inputs`."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,18 @@ class Layer:
     """Linear attention's values for each sequence."""
     queries: int = 0
     """The width of latent attention's further input, which has no matrix here."""
+    indexed: int = 0
+    """The width of sparse attention's further key, which is cached too."""
+    embedded: int = 0
+    """Weights in an embedding table of the layer's own."""
 
 
 def mlp(config: Config, width: int) -> list[Matrix]:
     return [Matrix(config.hidden, (width, width)), Matrix(width, (config.hidden,))] if width else []
+
+
+def dense_block(config: Config, index: int) -> list[Matrix]:
+    return mlp(config, config.size("intermediate_size", layer=index) or 4 * config.hidden)
 
 
 def full_attention(config: Config, index: int, is_gated: bool = False) -> Layer:

@@ -6,7 +6,7 @@ from typing import Any
 from vllm_calib.errors import CalibError
 from vllm_calib.models.config import Config, architecture_of
 from vllm_calib.models.families import family_of
-from vllm_calib.models.layers import Layer, Matrix, mlp
+from vllm_calib.models.layers import Layer, Matrix
 
 DTYPE_BYTES = {"float32": 4, "float": 4, "bfloat16": 2, "float16": 2, "half": 2}
 MOST_LAYERS = 1000
@@ -17,6 +17,7 @@ class Shape:
         self.config, sizes = config, Config(config)
         self.architecture = architecture_of(config)
         self.family = family_of(self.architecture)
+        sizes.text = {**self.family.defaults, **sizes.text}
         self.hidden, self.heads = sizes.hidden, sizes.heads
         self.vocabulary = sizes.needed("vocab_size")
         self.positions = sizes.size("max_position_embeddings", "n_positions")
@@ -32,6 +33,6 @@ class Shape:
         if moe and experts:
             block = [Matrix(self.hidden, (experts.number,), "router"), *moe.shared(config, index)]
         else:
-            block = mlp(config, config.size("intermediate_size", layer=index) or 4 * self.hidden)
+            block = self.family.dense(config, index)
         attention = self.family.attention(config, index)
         return replace(attention, matrices=attention.matrices + block, experts=experts)

@@ -56,6 +56,7 @@ def disk_of(setup: Setup) -> Disk:
         exports[name] += statistic.sidecar * sum(_in_sidecar(*pair) for pair in pairs)
     if "imatrix" in record:  # two files in float32, where fused matrices have an entry each
         columns = sum(s.experts * s.width for s in sites if s.source in ("inputs", "expert inputs"))
+        columns += sum(s.experts * s.width for s in sites if s.source == "expert inputs")
         columns += sum(m.inputs * (len(m.outputs) - 1) for layer in layers for m in layer.matrices)
         exports["imatrix"] += 2 * 4 * columns
     return Disk(record, exports)

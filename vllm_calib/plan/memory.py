@@ -42,6 +42,7 @@ class Worker:
         tables = min(tables, 1) if setup.shape.is_tied else tables
         total = tables * setup.shape.vocabulary * self.hidden * plain / setup.tensors
         for layer in self.layers:
+            total += layer.embedded * plain / setup.tensors
             for inputs, outputs, split in layer.matrices:
                 size = inputs * sum(outputs) * (plain if split == "router" else dense)
                 total += size / setup.tensors if split == "sharded" else size
@@ -50,7 +51,7 @@ class Worker:
                 total += copied * self.hidden * dense
             if experts := layer.experts:
                 held = (experts.number + self._redundant()) / self.expert_ranks
-                total += held * 3 * experts.width * self.hidden * small
+                total += held * experts.matrices * experts.width * experts.inputs * small
         return round(total)
 
     def statistics(self) -> dict[str, int]:
@@ -82,7 +83,7 @@ class Worker:
             total = 0
             if experts := layer.experts:
                 owned, top_k = ceil(experts.number / self.owners), experts.top_k
-                total += size(owned, self.hidden, 1, top_k)
+                total += size(owned, experts.inputs, 1, top_k)
                 total += size(owned, experts.width, top_k, top_k) * self.options.input_cov_down
             if self.options.input_cov_dense or not setup.shape.has_experts:
                 # Ranks take these by turns, so one may get a layer's largest.
@@ -113,16 +114,22 @@ class Worker:
         return total + LIBRARIES * setup.device.is_gpu + graphs * setup.has_graphs
 
     def token_cache(self) -> int:
-        return sum(map(self._cached, self.layers)) * self.setup.cache_bytes
+        return sum(map(self._token_bytes, self.layers))
 
     def sequence_cache(self) -> int:
         """The least KV cache with which vLLM starts: that of one longest request."""
         setup, total = self.setup, 0
         for layer in self.layers:
             tokens = min(setup.context, (layer.sliding_window or setup.context) + setup.step_tokens)
-            total += self._cached(layer) * tokens * setup.cache_bytes
+            total += self._token_bytes(layer) * tokens
             total += layer.state // setup.tensors * setup.value_bytes
         return total
+
+    def _token_bytes(self, layer: Layer) -> int:
+        """A GPU keeps the keys of sparse attention's index in FP8, with a scale for each 128."""
+        setup = self.setup
+        index = layer.indexed * (132 if setup.device.is_gpu else 128 * setup.value_bytes) // 128
+        return self._cached(layer) * setup.cache_bytes + index
 
     def _cached(self, layer: Layer) -> int:
         return layer.cached // min(self.setup.tensors, layer.cache_heads)

@@ -31,10 +31,10 @@ def sites_of(
         if experts := layer.experts:
             owned = ceil(experts.number / expert_ranks)
             yield Site("router", experts.number, hidden)
-            yield Site("inputs", owned, hidden)
+            yield Site("inputs", owned, experts.inputs)
             yield Site("inputs", owned, experts.width)
-            yield Site("expert inputs", owned, hidden)
-            yield Site("expert outputs", owned, hidden)
+            yield Site("expert inputs", owned, experts.inputs)
+            yield Site("expert outputs", owned, experts.inputs)
             yield Site("block outputs", 1, hidden)
     if has_head:
         yield Site("inputs", 1, ceil(hidden / tensors))

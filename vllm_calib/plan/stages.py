@@ -9,8 +9,9 @@ from vllm_calib.config.defaults import COVARIANCE_SHARES, GIB
 from vllm_calib.config.registry import COVARIANCE, STATISTICS, reads_experts
 from vllm_calib.config.streaming import StreamLayers
 from vllm_calib.errors import CalibError
+from vllm_calib.models.config import stored_quantization
 from vllm_calib.models.families import FAMILIES
-from vllm_calib.models.quantized import require_expandable, stored_quantization
+from vllm_calib.models.quantized import not_expandable
 from vllm_calib.models.shape import Shape
 from vllm_calib.plan.fit import CUDA_CONTEXT, Fit, fit, size
 from vllm_calib.plan.memory import Worker
@@ -98,7 +99,7 @@ def choose(
 
 def expands(setup: Setup) -> dict[str, Any] | None:
     """The quantization_config, if a stage would expand the weights. FP8 stays, where it runs."""
-    stored = stored_quantization(setup.shape.config)
+    stored = stored_quantization(setup.shape.config) or None
     return None if setup.quantization.is_fp8 and setup.device.has_fp8 else stored
 
 
@@ -130,12 +131,7 @@ def _obstacle(setup: Setup, generates: bool) -> str | None:
     conflicts += [f"VLLM_CALIB_CAPTURE_{tap}" for tap in sorted(setup.settings.bare_taps)]
     if conflicts:
         return f"it does not work with {conflicts[0]}"
-    try:
-        if stored and expands(setup):
-            require_expandable(stored)
-    except CalibError as error:
-        return str(error)
-    return None
+    return not_expandable(stored) if expands(setup) else None
 
 
 def _streamed(setup: Setup, why: str, each: int | None, tokens: int, first: int) -> Streamed:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from vllm_calib.config.defaults import OTHER_DOMAINS
+from vllm_calib.models.families import family_of
 from vllm_calib.models.gguf_names import require_gguf
 from vllm_calib.report.document import printable
 from vllm_calib.report.experts import expert_counts
@@ -30,15 +31,27 @@ def summary(run: Run, layout: Layout) -> str:
     files += [layout.sidecars, layout.stats] if has_sidecar(captured) else [layout.stats]
     lines += [f"{'' if index else 'Files:':10}{file}" for index, file in enumerate(files)]
     if "imatrix" in captured and last is None:
-        imatrix = shlex.quote(str(layout.imatrix_gguf))
-        for tensor in require_gguf(run.facts.model.architecture).uncovered.values():
-            lines.append(f"No entry: {tensor}, which is small; the line below keeps it at 8 bits")
-            imatrix += f" --tensor-type {tensor}=q8_0"
-        lines += [
-            "Next, with the model converted by llama.cpp's convert_hf_to_gguf.py:",
-            f"  llama-quantize --imatrix {imatrix} model.gguf model-Q4_K_M.gguf Q4_K_M",
-        ]
+        lines += _gguf_lines(run, layout)
     return "\n".join(lines)
+
+
+def _gguf_lines(run: Run, layout: Layout) -> list[str]:
+    """The lowest-bit types stop at a tensor that has no entry."""
+    model, lines = run.facts.model, []
+    words = ["llama-quantize", "--imatrix", str(layout.imatrix_gguf)]
+    for tensor in require_gguf(model.architecture).uncovered.values():
+        lines.append(f"No entry: {tensor}, which is small; the line below keeps it at 8 bits")
+        words += ["--tensor-type", f"{tensor}=q8_0"]
+    for layer in range(model.layers, model.layers + model.draft_layers):
+        lines.append(f"No entry: blk.{layer}, a draft layer; the line below keeps it at 4 bits")
+        words += ["--tensor-type", rf"blk\.{layer}\.=q4_k"]
+    if doubt := family_of(model.architecture).untested.get("imatrix"):
+        lines.append(f"Untested: this imatrix, since {doubt}")
+    return [
+        *lines,
+        "Next, with the model converted by llama.cpp's convert_hf_to_gguf.py:",
+        f"  {shlex.join(words)} model.gguf model-Q4_K_M.gguf Q4_K_M",
+    ]
 
 
 def _data_lines(run: Run) -> list[str]:

@@ -52,6 +52,9 @@ class Model(Section):
     expert_groups: int | None = None
     config_sha256: str | None = None
     weights_sample_sha256: str | None = None
+    commit: str | None = None
+    download_dir: str | None = None
+    draft_layers: int = 0
     moe_layers: list[str] = []
 
     @property

@@ -147,7 +147,7 @@ class Checks:
 
     def reap_scores(self, sites):
         def saliency(layer, pairs):
-            return (layer.g[pairs] * np.linalg.norm(layer.f[pairs], axis=1)).sum()
+            return (layer.applied[pairs] * np.linalg.norm(layer.f[pairs], axis=1)).sum()
 
         self.by_domain(sites, sums=saliency, counts=count)
         payload = self.sidecar("reap_scores", "reap_scores", "token_counts")
@@ -200,7 +200,7 @@ class Checks:
     def wanda_scalar_row(self, sites):
         inputs = {
             f"{site}.gate_up_proj": [
-                layer.g[layer.ids == e, None] * layer.x[(layer.ids == e).any(1)]
+                layer.applied[layer.ids == e, None] * layer.x[(layer.ids == e).any(1)]
                 for e in self.experts
             ]
             for site, layer in self.trace.moe.items()

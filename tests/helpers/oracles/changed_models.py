@@ -5,6 +5,8 @@ from torch.overrides import TorchFunctionMode
 
 from helpers.oracles import oracle
 
+ROUNDED = "_proj", "_qkvz", "_qkv", "_z", "_mqa"
+
 
 class _Barring(TorchFunctionMode):
     """A router's product with its matrix leaves these experts far behind."""
@@ -33,9 +35,9 @@ def barred(model, layers):
 
 
 def _under(mode, forward):
-    def call(*arguments):
+    def call(*arguments, **keywords):
         with mode:
-            return forward(*arguments)
+            return forward(*arguments, **keywords)
 
     return call
 
@@ -52,7 +54,7 @@ def rounded(model):
         if name.endswith(".experts"):
             for matrix in (matrix for stack in module.parameters() for matrix in stack):
                 matrix.copy_(_round(matrix))
-        elif name.endswith(("_proj", "_qkvz", "_qkv", "_z", "_mqa")):
+        elif isinstance(module, torch.nn.Linear) and name.endswith(ROUNDED):
             module.weight.copy_(_round(module.weight))
         else:
             continue

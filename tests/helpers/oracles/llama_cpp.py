@@ -1,6 +1,7 @@
 """conda-forge's build of llama.cpp: the real consumer of an imatrix, and a second oracle."""
 
 import importlib.util
+import json
 import os
 import shutil
 import sys
@@ -26,7 +27,7 @@ def _installed(package, program, *options):
     return prefix / "bin" / program
 
 
-def convert(model, target: Path):
+def convert(model, target: Path, *flags):
     script = _installed(CONVERTER, "convert_hf_to_gguf.py", "--no-deps")
 
     def main(words):
@@ -36,10 +37,19 @@ def convert(model, target: Path):
         for kind in converter.ModelBase._model_classes[converter.ModelType.TEXT].values():
             kind.set_vocab = converter.TextModel._set_vocab_gpt2
         converter.TextModel.get_vocab_base_pre = lambda *_: "refact"
+        parsed = converter.ModelBase.load_hparams
+
+        def with_published_keys(folder, *rest, **more):
+            """It is older than the Transformers that drops or adds keys for these."""
+            published = json.loads((folder / "config.json").read_text())
+            is_changed = published["model_type"] in ("gemma4", "nemotron_h")
+            return published if is_changed else parsed(folder, *rest, **more)
+
+        converter.ModelBase.load_hparams = staticmethod(with_published_keys)
         sys.argv[1:] = words
         converter.main()
 
-    found = forked.command(model, "--outtype", "f32", "--outfile", target, main=main)
+    found = forked.command(model, "--outtype", "f32", "--outfile", target, *flags, main=main)
     assert found.status == 0, found.output
     return target
 
@@ -48,5 +58,5 @@ def imatrix(*arguments):
     return run(_installed(TOOLS, "llama-imatrix"), *arguments).stdout
 
 
-def quantize(*arguments):
-    return run(_installed(TOOLS, "llama-quantize"), *arguments).stdout
+def quantize(*arguments, check=True):
+    return run(_installed(TOOLS, "llama-quantize"), *arguments, check=check).stdout

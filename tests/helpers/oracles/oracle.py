@@ -32,7 +32,7 @@ def load(folder, **options):
     folder = Path(folder, "plain") if Path(folder, "plain").exists() else folder
     # By its class: vLLM registers configurations of its own with the Auto classes.
     (kind,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
-    model, report = getattr(transformers, kind).from_pretrained(
+    model, report = getattr(transformers, kind.replace("KimiK25", "Kimi_K25")).from_pretrained(
         folder,
         dtype=torch.float64,
         experts_implementation="eager",
@@ -62,6 +62,11 @@ def expert(stack, index, x):
         )
         mid = gate * torch.sigmoid(stack.alpha * gate) * (up + 1)
         return mid, mid @ stack.down_proj[index] + stack.down_proj_bias[index]
+    if hasattr(stack, "up_proj"):
+        return (mid := stack.act_fn(x @ stack.up_proj[index].T)), mid @ stack.down_proj[index].T
+    if type(stack).__name__ == "Llama4TextExperts":
+        gate, up = (x @ stack.gate_up_proj[index]).chunk(2, 1)
+        return (mid := stack.act_fn(gate) * up), mid @ stack.down_proj[index]
     gate, up = (x @ stack.gate_up_proj[index].T).chunk(2, 1)
     return (mid := stack.act_fn(gate) * up), mid @ stack.down_proj[index].T
 
@@ -89,13 +94,20 @@ def imatrix(folder, sequences):
         experts, hidden, width = stack.down_proj.shape
         adders = [
             [adder(f"{prefix}.ffn_{part}_exps", size, experts, index) for index in range(experts)]
-            for part, size in [("gate", hidden), ("up", hidden), ("down", width)]
+            for part, size in [
+                ("gate", hidden),
+                ("up", hidden),
+                ("gate_up", hidden),
+                ("down", width),
+            ]
         ]
 
         def hook(_, args):
-            for index, (gate, up, down) in enumerate(zip(*adders, strict=True)):
+            for index, (*first, down) in enumerate(zip(*adders, strict=True)):
                 x = args[0][(args[1] == index).any(1)]
-                gate(x), up(x), down(expert(stack, index, x)[0])
+                for add in first:
+                    add(x)
+                down(expert(stack, index, x)[0])
 
         stack.register_forward_pre_hook(hook)
 

@@ -20,18 +20,24 @@ RENAMED = {
     ".gate_proj": ".gate_up_proj",
     "_moe.router": "_moe.gate",
     ".gate.wg": ".gate",
+    ".indexer.wk": ".indexer.wk_weights_proj",
 }
+QWEN3_5 = {".in_proj_qkv": ".in_proj_qkvz", ".in_proj_b": ".in_proj_ba"}
 RENAMED_IN = {
     "gpt_oss": {".self_attn": ".attn"},
     "mixtral": {".mlp": ".block_sparse_moe"},
-    "qwen3_5_moe_text": {".in_proj_qkv": ".in_proj_qkvz", ".in_proj_b": ".in_proj_ba"},
+    "minimax_m2": {".mlp": ".block_sparse_moe"},
+    "qwen3_5_moe_text": QWEN3_5,
+    "qwen3_5_text": QWEN3_5,
+    "gemma4_text": {".experts": ".moe.experts"},
 }
-FUSED_WITH_EARLIER = (".k_proj", ".v_proj", ".up_proj", ".in_proj_z", ".in_proj_a")
+FUSED_WITH_EARLIER = (".k_proj", ".v_proj", ".up_proj", ".in_proj_z", ".in_proj_a", ".weights_proj")
 
 
 def _site(config, name):
     """None for a layer that vLLM fuses with an earlier one."""
-    if name.endswith(FUSED_WITH_EARLIER):
+    has_no_gate = config.model_type == "nemotron_h" and name.endswith(".up_proj")
+    if name.endswith(FUSED_WITH_EARLIER) and not has_no_gate:
         return None
     if not hasattr(config, "kv_lora_rank"):
         name = name.replace(".q_proj", ".qkv_proj")
@@ -57,9 +63,12 @@ def _watching_attention(decoder, keep):
                 k = k[:, 0, plain:]
                 if config.model_type != "deepseek_v2":  # Transformers has sorted the pairs apart
                     k = k.unflatten(1, (2, -1)).transpose(1, 2)
-            else:
-                keep("cached", _site(config, f"{name}.attn.value"))(v.flatten(1))
-            keep("cached", _site(config, f"{name}.attn.key"))(k.flatten(1))
+            elif config.model_type == "llama4_text":  # vLLM has sorted the pairs apart
+                k = k.unflatten(2, (-1, 2)).transpose(2, 3)
+            if not getattr(module, "is_kv_shared_layer", False):
+                keep("cached", _site(config, f"{name}.attn.key"))(k.flatten(1))
+                if not plain:
+                    keep("cached", _site(config, f"{name}.attn.value"))(v.flatten(1))
             return known.get_interface(*wanted)(module, query, key, value, *rest, **keywords)
 
         return call
@@ -95,7 +104,8 @@ def trace(folder, sequences, domains=None):
     for name, module in decoder.named_modules(prefix="model"):
         if hasattr(module, "experts"):
             blocks[site := _site(config, f"{name}.experts")] = module
-            watch(module, [], keep("output", site))
+            is_layer = hasattr(module, "self_attn")  # Gemma 4's has no block around its experts
+            watch(module.experts if is_layer else module, [], keep("output", site))
             given = [keep(kind, site) for kind in ("x", "ids", "g")]
             watch(module.experts, given, keep("routed", site))
             watch(_router(module), [keep("routed by", site)])
@@ -132,21 +142,31 @@ def _router(block):
 
 
 def _experts(config, block, seen):
+    """`g` is the router's weight, and `applied` what is left of it for the expert's output."""
     router, scale = _router(block), getattr(config, "routed_scaling_factor", 1)
     bias = getattr(router, "bias", None)
     logits = torch.nn.functional.linear(seen["routed by"], router.weight, bias)
-    x, (ids, order) = seen["x"], seen["ids"].sort(1)
-    weights = seen["g"].double().gather(1, order) / scale
+    if config.model_type == "llama4_text":
+        # Its experts get every token, times a weight that is 0 for all but one of them.
+        best, ids = logits.topk(1)
+        weights, x = best.sigmoid(), seen["routed by"] * best.sigmoid()
+        applied, routed = (
+            torch.ones_like(best),
+            seen["output"] - block.shared_expert(seen["routed by"]),
+        )
+    else:
+        x, (ids, order), routed = seen["x"], seen["ids"].sort(1), seen["routed"]
+        weights = applied = seen["g"].double().gather(1, order) / scale
     parts = oracle.expert(block.experts, 0, x[:0])
     mid, f = (x.new_zeros(*ids.shape, part.shape[1]) for part in parts)
     for index in range(logits.shape[1]):
         mine = ids == index
         mid[mine], f[mine] = oracle.expert(block.experts, index, x[mine.any(1)])
     # These parts must make up what Transformers computed. Its routers work in float32.
-    fused = (weights[..., None] * f).sum(1)
-    torch.testing.assert_close(scale * fused, seen["routed"], rtol=1e-5, atol=1e-5)
+    fused = (applied[..., None] * f).sum(1)
+    torch.testing.assert_close(scale * fused, routed, rtol=1e-5, atol=1e-5)
     found = {"x": x, "logits": logits, "ids": ids, "g": weights, "mid": mid, "f": f}
-    found |= {"fused": fused, "output": seen["output"]}
+    found |= {"applied": applied, "fused": fused, "output": seen["output"]}
     return SimpleNamespace(**{name: tensor.numpy() for name, tensor in found.items()})
 
 

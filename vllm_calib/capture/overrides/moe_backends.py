@@ -19,8 +19,6 @@ def experts_of(name: str, layer: Any) -> Any:
     experts = _experts(layer)
     if type(experts) is not TritonExperts:
         raise _lacking(name, layer, "its experts' inputs and outputs")
-    if layer.apply_router_weight_on_input:
-        raise CalibError(f"{name} scales its experts' input by the routing weight before the tap")
     sizes = layer.moe_config
     if (sizes.hidden_dim, sizes.intermediate_size_per_partition) != (
         sizes.hidden_dim_unpadded,

@@ -69,6 +69,8 @@ class MoeTaps:
         self.side = side
         self.gate_up.launch = self.down.launch = side.beside_gemm
         self.has_all_experts = layer.expert_map is None
+        self.weights_input = layer.apply_router_weight_on_input
+        """If so, the experts' input and output are taken with the routing weight in them."""
         self._input: Tensor | None = None
         self._pass: ExpertPass | None = None
 
@@ -110,14 +112,17 @@ class MoeTaps:
         padded_pairs: Tensor,
         config: dict[str, int],
     ) -> None:
-        blocks = sorted_pairs, block_experts, padded_pairs
-        given = Routing(topk_weights, topk_ids, *blocks, config["BLOCK_SIZE_M"])
-        routing = self.shares.routed(given)
-        self._pass = ExpertPass(given, routing, -(-self.width // config["BLOCK_SIZE_N"]))
         unquantized, self._input = self._input, None
         assert unquantized is not None
         if x.dtype != unquantized.dtype and self.gate_up.used:
             x = self._gathered(unquantized)
+            x = x * topk_weights.to(x.dtype) if self.weights_input else x
+        if self.weights_input:
+            topk_weights = torch.ones_like(topk_weights)
+        blocks = sorted_pairs, block_experts, padded_pairs
+        given = Routing(topk_weights, topk_ids, *blocks, config["BLOCK_SIZE_M"])
+        routing = self.shares.routed(given)
+        self._pass = ExpertPass(given, routing, -(-self.width // config["BLOCK_SIZE_N"]))
         self.gate_up.add(x, routing)
         for read in self.gate_up.readers:
             read(x, routing.topk_ids)

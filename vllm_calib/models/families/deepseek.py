@@ -1,7 +1,10 @@
-"""DeepSeek-V2 and V3: latent attention, and a router that chooses among groups."""
+"""DeepSeek-V2 to V3.2: latent attention, and a router that chooses among groups."""
+
+import re
+from dataclasses import replace
 
 from vllm_calib.models.config import Config
-from vllm_calib.models.family import FUSED, Family, Gguf, Moe
+from vllm_calib.models.family import FUSED, UNQUANTIZED, Family, Gguf, Moe
 from vllm_calib.models.layers import Layer, Matrix, full_attention, mlp
 
 
@@ -17,7 +20,11 @@ def latent_attention(config: Config, index: int) -> Layer:
     else:
         first = [Matrix(hidden, (latent + rotary,), "whole"), Matrix(hidden, queries)]
     rest = [Matrix(latent, (heads * (plain + value),)), Matrix(heads * value, (hidden,))]
-    return Layer(first + rest, cached=latent + rotary, queries=heads * plain)
+    if indexed := config.size("index_head_dim"):  # sparse attention
+        scorers = config.needed("index_n_heads")
+        rest += [Matrix(rank, (scorers * indexed,), "whole")]
+        rest += [Matrix(hidden, (indexed, scorers), "router")]
+    return Layer(first + rest, cached=latent + rotary, queries=heads * plain, indexed=indexed)
 
 
 def _is_in(config: Config, index: int) -> bool:
@@ -37,6 +44,7 @@ MOE = Moe(
     shared=_shared,
 )
 DEEPSEEK = Family(
+    "DeepSeek-V2, V3 and R1, Kimi-K2",
     ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM"),
     # kv_b_proj's other half is k_b_proj, a site of its own. This one reads each head's attention
     # over the latents, which vLLM's prefill never forms.
@@ -45,4 +53,21 @@ DEEPSEEK = Family(
     latent_attention,
     FUSED | {"fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa")},
     draft_keys=("num_nextn_predict_layers",),
+    no_fp8_cache="vLLM reads no scales for the cache of latent attention",
+)
+SPARSE_GGUF = Gguf(
+    "GLM_DSA",
+    parts={
+        ".indexer.wq_b": ("indexer.attn_q_b",),
+        ".indexer.wk_weights_proj": ("indexer.attn_k", "indexer.proj"),
+    },
+    uncovered={"kv_b_proj": "attn_v_b"},
+)
+DEEPSEEK_V32 = replace(
+    DEEPSEEK,
+    name="DeepSeek-V3.2",
+    architectures=("DeepseekV32ForCausalLM",),
+    gguf=SPARSE_GGUF,
+    unquantized=re.compile(rf"({UNQUANTIZED.pattern}|.*\.indexer\..*)"),
+    untested={"imatrix": "the tests' llama.cpp does not convert it, so it has GLM-5's names"},
 )

@@ -3,6 +3,7 @@
 from vllm_calib.models.family import Family, Gguf, Moe
 
 GPT_OSS = Family(
+    "gpt-oss",
     ("GptOssForCausalLM",),
     Gguf("GPT_OSS", {".attn.": ".self_attn."}),
     Moe(

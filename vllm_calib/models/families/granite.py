@@ -5,16 +5,15 @@ from vllm_calib.models.family import Family, Gguf, Moe
 
 MOE = Moe(
     count_keys=("num_local_experts",),
+    block="block_sparse_moe.",
     routers=("router.",),
     stacks=("input_linear.", "output_linear."),
-    unstacked={
-        "block_sparse_moe.input_linear.weight": ("block_sparse_moe", "w1", "w3"),
-        "block_sparse_moe.output_linear.weight": ("block_sparse_moe", "w2"),
-    },
+    unstacked={"input_linear.weight": ("w1", "w3"), "output_linear.weight": ("w2",)},
     aliases=NUMBERED,
 )
-GRANITE = Family(("GraniteForCausalLM",), Gguf("GRANITE"))
+GRANITE = Family("Granite", ("GraniteForCausalLM",), Gguf("GRANITE"))
 GRANITE_MOE = Family(
+    "Granite MoE",
     ("GraniteMoeForCausalLM",),
     Gguf("GRANITE_MOE", {".block_sparse_moe.": ".mlp."}),
     MOE,

@@ -1,11 +1,11 @@
-"""Qwen2 and Qwen3, and the hybrids with linear attention: Qwen3-Next and Qwen3.5."""
+"""Qwen2, Qwen3 and Qwen3-VL, and the hybrids with linear attention: Qwen3-Next and Qwen3.5."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from vllm_calib.models.config import Config
-from vllm_calib.models.family import FUSED, Family, Gguf, Moe
+from vllm_calib.models.family import FUSED, STACKED, Family, Gguf, Moe
 from vllm_calib.models.layers import Layer, Matrix, full_attention, mlp
 
 HEAD_KEYS = "linear_num_key_heads", "linear_num_value_heads"
@@ -49,21 +49,29 @@ MOE = Moe(
     count_keys=("num_experts", "num_local_experts"),
     is_in=_is_in,
     shared=_shared,
-    unstacked={
-        "mlp.experts.gate_up_proj": ("mlp", "gate_proj", "up_proj"),
-        "mlp.experts.down_proj": ("mlp", "down_proj"),
-    },
+    unstacked=STACKED,
 )
-QWEN2 = Family(("Qwen2ForCausalLM",), Gguf("QWEN2"))
-QWEN3 = Family(("Qwen3ForCausalLM",), Gguf("QWEN3"))
+QWEN2 = Family("Qwen2", ("Qwen2ForCausalLM",), Gguf("QWEN2"))
+QWEN3 = Family("Qwen3", ("Qwen3ForCausalLM",), Gguf("QWEN3"))
 QWEN2_MOE = Family(
+    "Qwen2 MoE",
     ("Qwen2MoeForCausalLM",),
     Gguf("QWEN2MOE"),
     MOE,
     on_every_stage=("embedding", "head"),
 )
-QWEN3_MOE = replace(QWEN2_MOE, architectures=("Qwen3MoeForCausalLM",), gguf=Gguf("QWEN3MOE"))
+QWEN3_MOE = replace(
+    QWEN2_MOE, name="Qwen3 MoE", architectures=("Qwen3MoeForCausalLM",), gguf=Gguf("QWEN3MOE")
+)
+QWEN3_VL_MOE = replace(
+    QWEN3_MOE,
+    name="Qwen3-VL MoE",
+    architectures=("Qwen3VLMoeForConditionalGeneration",),
+    gguf=Gguf("QWEN3VLMOE"),
+    moe=replace(MOE, is_transposed=True),
+)
 QWEN3_NEXT = Family(
+    "Qwen3-Next",
     ("Qwen3NextForCausalLM",),
     Gguf("QWEN3NEXT"),
     MOE,
@@ -77,8 +85,16 @@ QWEN3_NEXT = Family(
 )
 QWEN3_5_MOE = replace(
     QWEN3_NEXT,
+    name="Qwen3.5 and 3.6 MoE",
     architectures=("Qwen3_5MoeForConditionalGeneration",),
     gguf=Gguf("QWEN35MOE", reordered=_heads_by_turns),
     fused={**QWEN3_NEXT.fused, "in_proj_ba": ("in_proj_b", "in_proj_a")},
     on_every_stage=("embedding",),
+)
+QWEN3_5 = replace(
+    QWEN3_5_MOE,
+    name="Qwen3.5",
+    architectures=("Qwen3_5ForConditionalGeneration",),
+    gguf=Gguf("QWEN35", reordered=_heads_by_turns),
+    moe=None,
 )

@@ -1,9 +1,12 @@
-"""Any other decoder, taken to follow one of the known families wherever it has their keys."""
+"""Any other decoder, sized as one of the known families wherever it has their keys.
+
+Nothing is written from this guess.
+"""
 
 from dataclasses import replace
 
 from vllm_calib.models.config import Config
-from vllm_calib.models.families import deepseek, granite, hunyuan, qwen
+from vllm_calib.models.families import deepseek, hunyuan, qwen
 from vllm_calib.models.family import Moe
 from vllm_calib.models.layers import Layer, Matrix
 
@@ -22,6 +25,7 @@ def _shared(config: Config, index: int) -> list[Matrix]:
 
 UNDESCRIBED = replace(
     qwen.QWEN3_NEXT,
+    name="Any other decoder",
     architectures=(),
     gguf=None,
     moe=Moe(
@@ -30,12 +34,7 @@ UNDESCRIBED = replace(
         group_keys=deepseek.MOE.group_keys,
         is_in=lambda config, index: all(moe.is_in(config, index) for moe in _LIKE),
         shared=_shared,
-        routers=("gate.", "router."),
-        stacks=("experts.", *granite.MOE.stacks),
-        unstacked={**qwen.MOE.unstacked, **granite.MOE.unstacked},
-        aliases=granite.MOE.aliases,
     ),
     attention=_attention,
-    fused={**qwen.QWEN3_NEXT.fused, **deepseek.DEEPSEEK.fused},
     on_every_stage=(),
 )

@@ -3,9 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_calib.errors import CalibError
-from vllm_calib.models.config import text_part
-
 METHODS = ("awq", "compressed-tensors", "fp8", "gpt_oss_mxfp4", "gptq", "modelopt", "mxfp4")
 COMPRESSED_FORMATS = (
     "float-quantized",
@@ -18,14 +15,8 @@ COMPRESSED_FORMATS = (
 )
 
 
-def stored_quantization(config: dict[str, Any]) -> dict[str, Any] | None:
-    found = config.get("quantization_config") or text_part(config).get("quantization_config")
-    if isinstance(found, dict) and "quant_method" not in found and "producer" in found:
-        return found | {"quant_method": "modelopt"}  # from its own hf_quant_config.json
-    return found if isinstance(found, dict) else None
-
-
-def require_expandable(stored: dict[str, Any]) -> None:
+def not_expandable(stored: dict[str, Any]) -> str | None:
+    """Why, if so."""
     method = str(stored.get("quant_method")).lower()
     unknown = {
         f"{method} weights": method not in METHODS,
@@ -43,8 +34,7 @@ def require_expandable(stored: dict[str, Any]) -> None:
         ),
         "weights with a bit width for each module": stored.get("dynamic"),
     }
-    for what in (what for what, is_so in unknown.items() if is_so):
-        raise CalibError(f"{what} cannot be expanded")
+    return next((f"{what} cannot be expanded" for what, is_so in unknown.items() if is_so), None)
 
 
 @dataclass(frozen=True)

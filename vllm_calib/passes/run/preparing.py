@@ -74,7 +74,8 @@ def refuse_finished(job: Job, settings: Settings | None) -> None:
 
 def prepare(job: Job, data: Data) -> Prepared:
     engine_args = job.engine_args | parse_engine_flags(job.engine_flags)
-    launch, config = prepare_launch(job.model, engine_args, job.selection, job.options)
+    may_stream = job.stream_layers != "off" and not job.generation.max_new_tokens
+    launch, config = prepare_launch(job.model, engine_args, job.selection, job.options, may_stream)
     if job.longest_context and "max_model_len" not in engine_args:
         config.max_model_len = min(config.max_model_len, job.longest_context)
     settings, generation = launch.settings, job.generation
