@@ -13,7 +13,7 @@ from helpers.oracles.imatrix_files import read_gguf
 from helpers.processes import write_jsonl
 from helpers.tiny_models import COMMON
 from vllm_calib import CalibError, calibrate, open_run, save_run
-from vllm_calib.report.summary import summary
+from vllm_calib.reports.summary import summary
 from vllm_calib.store.layout import Layout
 
 pytestmark = pytest.mark.cpu

@@ -13,7 +13,7 @@ from helpers.checks.signal_checks import SWITCHES
 from helpers.processes import TESTS, run, vllm_calib, write_jsonl
 from vllm_calib import calibrate, open_run
 from vllm_calib.cli import main
-from vllm_calib.report.summary import summary
+from vllm_calib.reports.summary import summary
 from vllm_calib.store.layout import Layout
 
 

@@ -19,7 +19,7 @@ from helpers.oracles.imatrix_files import read_dat, read_gguf, relative_errors, 
 from helpers.processes import ROOT, write_jsonl
 from vllm_calib import calibrate, open_run
 from vllm_calib.models.families import FAMILIES
-from vllm_calib.report.summary import summary
+from vllm_calib.reports.summary import summary
 from vllm_calib.store.layout import Layout
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("imports_done")]

@@ -14,7 +14,7 @@ from helpers import forked, tiny_models
 from helpers.model_outputs import PROMPTS, calibrated, command
 from helpers.processes import write_jsonl
 from vllm_calib import CalibError, calibrate, open_run
-from vllm_calib.compress.expert_choice import kept_count
+from vllm_calib.compression.expert_choice import kept_count
 
 pytestmark = pytest.mark.cpu
 
@@ -129,7 +129,7 @@ def test_any_other_decoder_gives_statistics_and_no_checkpoint(tiny, tmp_path, ca
 
 def test_a_matrix_that_does_not_fit_its_site_is_refused(tiny, tmp_path):
     """vLLM loads no such file, so the sites are those of the checkpoint before it was changed."""
-    from vllm_calib.export.fp8 import Quantizer
+    from vllm_calib.exports.fp8 import Quantizer
     from vllm_calib.models.checkpoint import Checkpoint
     from vllm_calib.models.families import family_of
 

@@ -20,9 +20,9 @@ from helpers.oracles.imatrix_files import read_dat, read_gguf
 from helpers.processes import TESTS, run
 from vllm_calib import CalibError, open_run
 from vllm_calib.cli import main
-from vllm_calib.export.imatrix import export_imatrix
-from vllm_calib.export.sidecars import export_sidecars
-from vllm_calib.report.summary import summary
+from vllm_calib.exports.imatrix import export_imatrix
+from vllm_calib.exports.sidecars import export_sidecars
+from vllm_calib.reports.summary import summary
 from vllm_calib.store.layout import Layout
 from vllm_calib.store.manifest import Facts
 from vllm_calib.store.writer import write_record

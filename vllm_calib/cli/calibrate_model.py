@@ -19,7 +19,7 @@ from vllm_calib.errors import CalibError
 
 if TYPE_CHECKING:
     from vllm_calib.data.files import Data
-    from vllm_calib.export.inc_ranges import Server
+    from vllm_calib.exports.inc_ranges import Server
     from vllm_calib.passes.run.job import Job
 
 Messages = list[dict[str, Any]]
@@ -75,8 +75,8 @@ def _run(arguments: argparse.Namespace, engine_flags: Sequence[str], words: Sequ
     from vllm_calib.config.generation import Generation
     from vllm_calib.config.options import require_at_least
     from vllm_calib.data.files import Source
-    from vllm_calib.export.inc import export_inc
-    from vllm_calib.export.inc_ranges import Server
+    from vllm_calib.exports.inc import export_inc
+    from vllm_calib.exports.inc_ranges import Server
     from vllm_calib.models.files import local_folder
     from vllm_calib.passes.run.job import Job
     from vllm_calib.passes.run.reading import read_data

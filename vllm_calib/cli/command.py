@@ -54,7 +54,7 @@ def run_and_report(job: "Job", words: Sequence[str]) -> None:
     prepare_for_engines()
 
     from vllm_calib.passes.run.main import run_job
-    from vllm_calib.report.summary import summary
+    from vllm_calib.reports.summary import summary
 
     layout, before = job.layout, _state(job)
     try:

@@ -78,7 +78,7 @@ def _run_of(arguments: argparse.Namespace) -> Any:
 
 
 def _imatrix(arguments: argparse.Namespace) -> None:
-    from vllm_calib.export.imatrix import WRITERS, export_imatrix
+    from vllm_calib.exports.imatrix import WRITERS, export_imatrix
 
     if arguments.out.suffix not in WRITERS:
         raise CalibError(f"--out must end in {' or '.join(WRITERS)}, which selects the format")
@@ -86,27 +86,27 @@ def _imatrix(arguments: argparse.Namespace) -> None:
 
 
 def _sidecars(arguments: argparse.Namespace) -> None:
-    from vllm_calib.export.sidecars import export_sidecars
+    from vllm_calib.exports.sidecars import export_sidecars
 
     export_sidecars(_run_of(arguments), arguments.out)
 
 
 def _fp8(arguments: argparse.Namespace) -> list[str]:
-    from vllm_calib.export.fp8 import export_fp8
+    from vllm_calib.exports.fp8 import export_fp8
 
     return export_fp8(_run_of(arguments), arguments.out, arguments.model, arguments.kv_cache)
 
 
 def _inc(arguments: argparse.Namespace) -> None:
-    from vllm_calib.export.inc import export_inc
-    from vllm_calib.export.inc_ranges import Server
+    from vllm_calib.exports.inc import export_inc
+    from vllm_calib.exports.inc_ranges import Server
 
     server = Server(arguments.tensor_parallel_size, arguments.enable_expert_parallel)
     print(export_inc(_run_of(arguments), arguments.out, arguments.model, server))
 
 
 def _eplb(arguments: argparse.Namespace) -> None:
-    from vllm_calib.export.eplb import export_eplb
+    from vllm_calib.exports.eplb import export_eplb
 
     if arguments.ranks is None:
         raise CalibError("export eplb needs --ranks")

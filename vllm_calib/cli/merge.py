@@ -23,7 +23,7 @@ def add_parser(commands: Any) -> None:
 
 def _merge(arguments: argparse.Namespace) -> None:
     from vllm_calib.passes.merging import merge_runs
-    from vllm_calib.report.summary import summary
+    from vllm_calib.reports.summary import summary
     from vllm_calib.store.layout import Layout
 
     weights = arguments.weights and " ".join(arguments.weights).replace(",", " ").split()

@@ -17,9 +17,9 @@ from vllm_calib.config.streaming import parse_stream_layers
 from vllm_calib.errors import CalibError
 
 if TYPE_CHECKING:
-    from vllm_calib.plan.setup import Setup
-    from vllm_calib.plan.stages import Streamed
-    from vllm_calib.plan.verdict import Verdict
+    from vllm_calib.planning.setup import Setup
+    from vllm_calib.planning.stages import Streamed
+    from vllm_calib.planning.verdict import Verdict
 TOKENS = 1 << 20
 # vLLM's own parser takes ten seconds to import, so the usual flags are read here.
 ENGINE_FLAGS: list[tuple[tuple[str, ...], type]] = [
@@ -76,8 +76,8 @@ def _gibibytes(text: str) -> int:
 
 
 def _plan(arguments: argparse.Namespace) -> None:
-    from vllm_calib.plan import verdict
-    from vllm_calib.plan.stages import choose
+    from vllm_calib.planning import verdict
+    from vllm_calib.planning.stages import choose
 
     require_at_least(1, arguments.tokens, "--tokens")
     (setup, left_out), generates = _setup(arguments), arguments.max_new_tokens > 0
@@ -100,7 +100,7 @@ def _setup(arguments: argparse.Namespace) -> tuple["Setup", str | None]:
     from vllm_calib.models import abilities
     from vllm_calib.models.files import read_config
     from vllm_calib.models.shape import Shape
-    from vllm_calib.plan.setup import Device, Setup, workers_of
+    from vllm_calib.planning.setup import Device, Setup, workers_of
 
     check_spelling()
     selection = Selection.parse(arguments.capture)
@@ -138,9 +138,9 @@ def _setup(arguments: argparse.Namespace) -> tuple["Setup", str | None]:
 
 def _figures(setup: "Setup", streamed: "Streamed | None", verdict: "Verdict") -> dict[str, Any]:
     from vllm_calib.models.abilities import outputs
-    from vllm_calib.plan.disk import disk_of
-    from vllm_calib.plan.fit import fit
-    from vllm_calib.plan.setup import workers_of
+    from vllm_calib.planning.disk import disk_of
+    from vllm_calib.planning.fit import fit
+    from vllm_calib.planning.setup import workers_of
 
     memory, disk, device = streamed.memory if streamed else fit(setup), disk_of(setup), setup.device
     statistics = {
@@ -179,8 +179,8 @@ def _figures(setup: "Setup", streamed: "Streamed | None", verdict: "Verdict") ->
 
 
 def _table(found: dict[str, Any], streamed: "Streamed | None", verdict: "Verdict") -> str:
-    from vllm_calib.plan.fit import size
-    from vllm_calib.report.document import printable
+    from vllm_calib.planning.fit import size
+    from vllm_calib.reports.document import printable
 
     device, workers = found["device"], found["workers"]
     rows = [["", "Each worker" if workers > 1 else "Memory", "Disk"]]

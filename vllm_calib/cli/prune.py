@@ -33,7 +33,7 @@ def add_parser(commands: Any) -> None:
 
 
 def _prune(arguments: argparse.Namespace) -> None:
-    from vllm_calib.export.prune import Pruning, prune
+    from vllm_calib.exports.prune import Pruning, prune
     from vllm_calib.store.run import open_run
 
     weights = {}

@@ -21,10 +21,10 @@ def add_parser(commands: Any) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    from vllm_calib.report.findings import findings
-    from vllm_calib.report.page import page
-    from vllm_calib.report.sections import sections
-    from vllm_calib.report.terminal import as_text
+    from vllm_calib.reports.findings import findings
+    from vllm_calib.reports.page import page
+    from vllm_calib.reports.sections import sections
+    from vllm_calib.reports.terminal import as_text
     from vllm_calib.store.run import open_run
     from vllm_calib.system.atomic import atomic, refuse_existing
 

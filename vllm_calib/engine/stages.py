@@ -12,8 +12,8 @@ from vllm_calib.engine.launch import Launch, marked, told_as
 from vllm_calib.errors import CalibError
 from vllm_calib.models.quantized import Unquantized
 from vllm_calib.models.shape import Shape
-from vllm_calib.plan.setup import Device, Setup, workers_of
-from vllm_calib.plan.stages import Streamed, adds_residual
+from vllm_calib.planning.setup import Device, Setup, workers_of
+from vllm_calib.planning.stages import Streamed, adds_residual
 
 
 def setup_of(

@@ -14,7 +14,7 @@ from vllm_calib.data.files import Places, Source, parse_columns
 from vllm_calib.engine.facts import describe
 from vllm_calib.engine.workers import Workers
 from vllm_calib.errors import CalibError
-from vllm_calib.export.outputs import export_all
+from vllm_calib.exports.outputs import export_all
 from vllm_calib.passes.commit import commit
 from vllm_calib.passes.run.job import Job
 from vllm_calib.passes.run.main import run_job

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_calib.config.settings import Settings
-from vllm_calib.export.outputs import export_all
+from vllm_calib.exports.outputs import export_all
 from vllm_calib.store.layout import Layout
 from vllm_calib.store.merge import MergedRun, whole_weights
 from vllm_calib.store.run import Run, open_run

@@ -23,9 +23,9 @@ from vllm_calib.engine.stages import StageWalk, setup_of, streamed_launch
 from vllm_calib.engine.start import Engine, driven
 from vllm_calib.errors import CalibError
 from vllm_calib.passes.calibrator import Calibrator
-from vllm_calib.plan.fit import size
-from vllm_calib.plan.setup import Device, workers_of
-from vllm_calib.plan.stages import Streamed, choose
+from vllm_calib.planning.fit import size
+from vllm_calib.planning.setup import Device, workers_of
+from vllm_calib.planning.stages import Streamed, choose
 
 
 class Engines:

@@ -55,7 +55,7 @@ class Statistic:
     halved: bool = False
     """Whether a run also keeps it for its first half. Only sums can be subtracted again."""
     sidecar: bool = False
-    """Whether export/sidecars.py writes it."""
+    """Whether exports/sidecars.py writes it."""
 
     def __post_init__(self) -> None:
         assert not self.halved or all(f.merge is Merge.SUM for f in self.fields.values())

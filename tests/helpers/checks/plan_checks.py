@@ -8,9 +8,9 @@ from safetensors.numpy import load_file
 from vllm_calib.config.defaults import BUFFER_GROWTH
 from vllm_calib.config.settings import Settings
 from vllm_calib.models.shape import Shape
-from vllm_calib.plan.disk import disk_of
-from vllm_calib.plan.memory import Worker
-from vllm_calib.plan.setup import Device, Setup
+from vllm_calib.planning.disk import disk_of
+from vllm_calib.planning.memory import Worker
+from vllm_calib.planning.setup import Device, Setup
 
 COUNTS = 2048
 """Bytes that may be missing: tiny models have so few others that their counts show."""

@@ -5,7 +5,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 
 from vllm_calib.config.spelling import check_spelling
 from vllm_calib.errors import CalibError
-from vllm_calib.export.outputs import exports
+from vllm_calib.exports.outputs import exports
 from vllm_calib.models.files import require_model
 from vllm_calib.passes.run import identity
 from vllm_calib.passes.run.job import Job

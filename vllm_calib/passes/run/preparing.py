@@ -32,8 +32,8 @@ from vllm_calib.passes.run import identity
 from vllm_calib.passes.run.job import Job
 from vllm_calib.passes.run.reading import read_prompts
 from vllm_calib.passes.run.trace_rows import think_tags
-from vllm_calib.plan.stages import Streamed, choose
-from vllm_calib.plan.verdict import require_fit
+from vllm_calib.planning.stages import Streamed, choose
+from vllm_calib.planning.verdict import require_fit
 from vllm_calib.store.manifest import Identity
 from vllm_calib.store.run import Run
 from vllm_calib.system.atomic import refuse_existing

@@ -19,7 +19,7 @@ from vllm_calib.passes.run.job import Job
 from vllm_calib.passes.run.loop import Loop
 from vllm_calib.passes.run.preparing import Prepared, say, started
 from vllm_calib.passes.run.replays import run_passes
-from vllm_calib.plan.stages import Streamed
+from vllm_calib.planning.stages import Streamed
 from vllm_calib.store import unfinished
 from vllm_calib.store.manifest import Stage
 from vllm_calib.store.progress import Progress

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from vllm_calib.config.registry import COVARIANCE
 from vllm_calib.models.layers import Layer
-from vllm_calib.plan.setup import Setup
-from vllm_calib.plan.sites import Site, sites_of
+from vllm_calib.planning.setup import Setup
+from vllm_calib.planning.sites import Site, sites_of
 from vllm_calib.statistics import DECLARED
 from vllm_calib.statistics.fields import Axis, Field
 from vllm_calib.store.writer import KEPT_BYTES

@@ -13,9 +13,9 @@ from vllm_calib.models.config import stored_quantization
 from vllm_calib.models.families import FAMILIES
 from vllm_calib.models.quantized import not_expandable
 from vllm_calib.models.shape import Shape
-from vllm_calib.plan.fit import CUDA_CONTEXT, Fit, fit, size
-from vllm_calib.plan.memory import Worker
-from vllm_calib.plan.setup import Setup, workers_of
+from vllm_calib.planning.fit import CUDA_CONTEXT, Fit, fit, size
+from vllm_calib.planning.memory import Worker
+from vllm_calib.planning.setup import Setup, workers_of
 from vllm_calib.statistics.layer_groups import split_evenly
 
 CPU_SHARE = 0.6

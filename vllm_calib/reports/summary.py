@@ -8,8 +8,8 @@ import numpy as np
 from vllm_calib.config.defaults import OTHER_DOMAINS
 from vllm_calib.models.families import family_of
 from vllm_calib.models.gguf_names import require_gguf
-from vllm_calib.report.document import printable
-from vllm_calib.report.experts import expert_counts
+from vllm_calib.reports.document import printable
+from vllm_calib.reports.experts import expert_counts
 from vllm_calib.statistics import has_sidecar
 from vllm_calib.store.layout import Layout
 from vllm_calib.store.run import Run

@@ -7,13 +7,13 @@ import json
 from importlib.resources import files
 from string import Template
 
-from vllm_calib.report.document import Section
-from vllm_calib.report.terminal import as_text
+from vllm_calib.reports.document import Section
+from vllm_calib.reports.terminal import as_text
 
 
 def page(sections: list[Section]) -> str:
     template, style, script = (
-        files("vllm_calib.report").joinpath(f"page.{suffix}").read_text("utf-8")
+        files("vllm_calib.reports").joinpath(f"page.{suffix}").read_text("utf-8")
         for suffix in ("html", "css", "js")
     )
     plain = json.dumps(sections, default=vars, allow_nan=False)

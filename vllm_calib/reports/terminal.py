@@ -3,7 +3,7 @@
 import textwrap
 import unicodedata
 
-from vllm_calib.report.document import Section, Table
+from vllm_calib.reports.document import Section, Table
 
 WIDTH = 100
 CELL = 44

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_calib.compress import expert_choice
+from vllm_calib.compression import expert_choice
 from vllm_calib.errors import CalibError
-from vllm_calib.export.original import checkpoint_of
-from vllm_calib.export.publish import Card, write_model
+from vllm_calib.exports.original import checkpoint_of
+from vllm_calib.exports.publish import Card, write_model
 from vllm_calib.models.abilities import SINGLE_EXPERT
 from vllm_calib.models.checkpoint import Checkpoint
 from vllm_calib.models.config import Config, text_part

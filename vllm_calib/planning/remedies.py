@@ -10,9 +10,9 @@ from vllm_calib.config.defaults import GIB
 from vllm_calib.config.options import FLAGS
 from vllm_calib.config.registry import COVARIANCE, STATISTICS
 from vllm_calib.errors import CalibError
-from vllm_calib.plan.fit import fit
-from vllm_calib.plan.memory import Worker
-from vllm_calib.plan.setup import Setup
+from vllm_calib.planning.fit import fit
+from vllm_calib.planning.memory import Worker
+from vllm_calib.planning.setup import Setup
 
 Change = dict[str, Any]
 MOST_UTILIZATION = 95

@@ -6,7 +6,7 @@ import numpy as np
 
 from vllm_calib.errors import CalibError
 from vllm_calib.models.sites import layer_of
-from vllm_calib.report.experts import RATIO, Absent, by_layer, is_of_experts, pruned, require
+from vllm_calib.reports.experts import RATIO, Absent, by_layer, is_of_experts, pruned, require
 from vllm_calib.store.halves import Half, both_halves, first_half
 from vllm_calib.store.run import Fields, Run
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from vllm_calib.errors import CalibError
-from vllm_calib.export.original import checkpoint_of
-from vllm_calib.export.publish import Card, write_model
+from vllm_calib.exports.original import checkpoint_of
+from vllm_calib.exports.publish import Card, write_model
 from vllm_calib.models.checkpoint import Checkpoint
 from vllm_calib.models.config import Config
 from vllm_calib.models.sites import layer_of

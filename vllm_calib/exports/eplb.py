@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vllm_calib.compress.expert_choice import domain_weights, expert_load
+from vllm_calib.compression.expert_choice import domain_weights, expert_load
 from vllm_calib.errors import CalibError
 from vllm_calib.models.sites import layer_of
 from vllm_calib.store.run import Run

@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 
 from vllm_calib.config.registry import STATISTICS
 from vllm_calib.errors import CalibError
-from vllm_calib.plan.disk import disk_of
-from vllm_calib.plan.fit import fit, size
-from vllm_calib.plan.remedies import remedies
-from vllm_calib.plan.setup import Setup, workers_of
-from vllm_calib.plan.stages import Streamed
+from vllm_calib.planning.disk import disk_of
+from vllm_calib.planning.fit import fit, size
+from vllm_calib.planning.remedies import remedies
+from vllm_calib.planning.setup import Setup, workers_of
+from vllm_calib.planning.stages import Streamed
 from vllm_calib.system import gpus
 
 LENIENCY = 0.5

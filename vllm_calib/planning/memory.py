@@ -6,8 +6,8 @@ from math import ceil
 from vllm_calib.config.defaults import GPU_BUFFER_TOKENS, GRAM_TILE, MAX_DOMAINS
 from vllm_calib.config.registry import COVARIANCE
 from vllm_calib.models.layers import Layer
-from vllm_calib.plan.setup import Setup
-from vllm_calib.plan.sites import sites_of
+from vllm_calib.planning.setup import Setup
+from vllm_calib.planning.sites import sites_of
 from vllm_calib.statistics import DECLARED
 from vllm_calib.statistics.fields import Axis
 

@@ -1,4 +1,4 @@
-// Draws the sections of report/document.py. Text enters the page only as text nodes.
+// Draws the sections of reports/document.py. Text enters the page only as text nodes.
 "use strict";
 
 const RAMP = [[222, 236, 247], [140, 190, 222], [49, 122, 184], [8, 38, 92]];

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from statistics import fmean, median
 from typing import Any
 
-from vllm_calib.compress.expert_choice import OUTLYING
+from vllm_calib.compression.expert_choice import OUTLYING
 from vllm_calib.models.sites import layer_of
-from vllm_calib.report.agreement import LEAST_AGREEMENT, MOST_DIFFERENCE
-from vllm_calib.report.document import HeatMap, Section, Table, printable
-from vllm_calib.report.experts import NO_EXPERTS, RATIO, is_of_experts
-from vllm_calib.report.findings import Found
+from vllm_calib.reports.agreement import LEAST_AGREEMENT, MOST_DIFFERENCE
+from vllm_calib.reports.document import HeatMap, Section, Table, printable
+from vllm_calib.reports.experts import NO_EXPERTS, RATIO, is_of_experts
+from vllm_calib.reports.findings import Found
 
 LISTED_SITES = 20
 EXPERTS = "Layer", "Expert"

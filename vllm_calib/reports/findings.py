@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from vllm_calib.compress import expert_choice
+from vllm_calib.compression import expert_choice
 from vllm_calib.models.sites import layer_of
-from vllm_calib.report import agreement
-from vllm_calib.report.experts import NO_EXPERTS, Absent, by_layer, expert_counts, pruned, require
+from vllm_calib.reports import agreement
+from vllm_calib.reports.experts import NO_EXPERTS, Absent, by_layer, expert_counts, pruned, require
 from vllm_calib.store.run import Run
 
 STARVED = 100

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from vllm_calib.errors import CalibError
-from vllm_calib.export.imatrix import export_imatrix
+from vllm_calib.exports.imatrix import export_imatrix
 from vllm_calib.statistics import has_sidecar
 from vllm_calib.store.layout import Layout
 from vllm_calib.store.run import Run
@@ -39,7 +39,7 @@ def exports(run: Run, layout: Layout) -> list[Callable[[], None]]:
 
 
 def _write_sidecars(run: Run, layout: Layout) -> None:
-    from vllm_calib.export.sidecars import export_sidecars
+    from vllm_calib.exports.sidecars import export_sidecars
 
     if not layout.sidecars.exists():
         make_folder(layout.sidecars.parent)

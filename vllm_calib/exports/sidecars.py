@@ -17,8 +17,8 @@ import torch
 
 from vllm_calib.config.defaults import EMPTY_KEY
 from vllm_calib.errors import CalibError, one_line
-from vllm_calib.export.covariance import covariance_fields
-from vllm_calib.export.scratch import scratch_array
+from vllm_calib.exports.covariance import covariance_fields
+from vllm_calib.exports.scratch import scratch_array
 from vllm_calib.statistics import has_sidecar
 from vllm_calib.store.run import Run
 from vllm_calib.system.atomic import atomic, refuse_existing

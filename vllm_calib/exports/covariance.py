@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vllm_calib.export.scratch import scratch_array
+from vllm_calib.exports.scratch import scratch_array
 from vllm_calib.store.run import Fields
 
 MATRICES = {"gate_up_proj": "gate_proj", "down_proj": "down_proj"}

@@ -10,8 +10,8 @@ from vllm_calib.config.defaults import (
     KEPT_REQUESTS,
 )
 from vllm_calib.config.registry import COVARIANCE
-from vllm_calib.plan.memory import Worker
-from vllm_calib.plan.setup import Setup, workers_of
+from vllm_calib.planning.memory import Worker
+from vllm_calib.planning.setup import Setup, workers_of
 from vllm_calib.statistics.layer_groups import pool_sizes, split_evenly
 
 CUDA_CONTEXT = 600 << 20
