@@ -8,12 +8,12 @@ from vllm_calib.models.families import FAMILIES
 from vllm_calib.models.family import Family, Output
 
 PAGE = Path(__file__).parents[1] / "docs/reference/models.md"
-HEAD = "| Family | Architecture | Imatrix | `prune` | `export fp8` | `--kv-cache` |"
+HEAD = "| Family | Architecture | Imatrix | `prune` | `export fp8` | `--kv-cache` | `compress` |"
 
 
 def table() -> str:
     families = {family.name: family for family in FAMILIES.values()}
-    lines = [HEAD, "|---" * 6 + "|"]
+    lines = [HEAD, "|---" * 7 + "|"]
     for name in sorted(families, key=str.lower):
         family = families[name]
         classes = ", ".join(f"`{architecture}`" for architecture in family.architectures)
@@ -25,6 +25,8 @@ def table() -> str:
 def _cell(family: Family, output: Output) -> str:
     if refusal(output, {"architectures": list(family.architectures)}, family.moe is not None):
         return "No"
+    if output == "compress" and family.no_schemes:
+        return f"Not {' or '.join(family.no_schemes)}"
     return "Untested" if output in family.untested else "Yes"
 
 

@@ -76,6 +76,14 @@ def tiny(tmp_path_factory, imports_done):
 
 
 @pytest.fixture(scope="session")
+def wide(tmp_path_factory, imports_done):
+    """As `tiny`, with widths that can be quantized to 4 bits."""
+    from helpers.tiny_models import save, widened
+
+    return cache(lambda name: save(name, tmp_path_factory.mktemp(name), **widened(name)))
+
+
+@pytest.fixture(scope="session")
 def chat_model(tmp_path_factory, imports_done):
     """chat_model(thinks) is the folder of a checkpoint with a tokenizer and a chat template."""
     from helpers import tiny_models

@@ -14,10 +14,25 @@ if TYPE_CHECKING:
     from vllm_calib.passes.api import calibrate, save_run
     from vllm_calib.passes.calibrator import Calibrator
     from vllm_calib.passes.merging import merge_runs
+    from vllm_calib.passes.of_models import compare, compress
+    from vllm_calib.passes.of_runs import export, plan, prune, report
     from vllm_calib.store.run import open_run
 
 __version__ = VERSION
-__all__ = ["CalibError", "Calibrator", "calibrate", "merge_runs", "open_run", "save_run"]
+__all__ = [
+    "CalibError",
+    "Calibrator",
+    "calibrate",
+    "compare",
+    "compress",
+    "export",
+    "merge_runs",
+    "open_run",
+    "plan",
+    "prune",
+    "report",
+    "save_run",
+]
 
 _LAZY = {
     "Calibrator": "passes.calibrator",
@@ -25,6 +40,8 @@ _LAZY = {
     "save_run": "passes.api",
     "merge_runs": "passes.merging",
     "open_run": "store.run",
+    **dict.fromkeys(["compare", "compress"], "passes.of_models"),
+    **dict.fromkeys(["export", "plan", "prune", "report"], "passes.of_runs"),
 }
 
 

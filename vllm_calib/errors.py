@@ -1,5 +1,8 @@
 """The one error that users are meant to see."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class CalibError(Exception):
     """A fault in the input, the settings or the machine, told in one line."""
@@ -14,3 +17,11 @@ def one_line(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return " ".join(str(error).split()) or type(error).__name__
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The end of a message about a name that is none of these."""
+    known = list(known)
+    longer = [other for other in known if len(name) > 2 and other.startswith(name)]
+    nearest = difflib.get_close_matches(name, known, 1, 0.75) or longer
+    return f" Did you mean {nearest[0]}?" if nearest else ""

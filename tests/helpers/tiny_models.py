@@ -284,6 +284,13 @@ def save(name, folder, seed=0, **overrides):
     return publish(model, folder, given)
 
 
+def widened(name):
+    """Overrides for `save` that give widths which 4-bit kernels take."""
+    given = COMMON | (MODELS | VARIANTS)[name]
+    keys = [key for key in given if "intermediate_size" in key and isinstance(given[key], int)]
+    return {key: -(-given[key] // 128) * 128 for key in keys}
+
+
 def save_chat_model(folder, thinks):
     """A Qwen3MoE with a tokenizer of words w0, w1 and so on. One token in 16 ends an answer."""
     save("qwen3_moe", folder)

@@ -2,7 +2,6 @@
 
 import shutil
 import sys
-from importlib import import_module
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from helpers.kernel_cases.kernel_inputs import (
     DTYPES,
     activations,
     assert_totals,
+    both,
     choices,
     exact,
     grouped,
@@ -26,18 +26,14 @@ from helpers.processes import TESTS, run
 from vllm_calib.config.defaults import EMPTY_KEY
 from vllm_calib.kernels.expert_epilogue import Epilogue
 from vllm_calib.kernels.gram_triangles import packed, triangle_shape
+from vllm_calib.kernels.pair_totals import Pairs, PairTotals
 
+pytestmark = pytest.mark.compiles
 dtypes = pytest.mark.parametrize("dtype", DTYPES)
 groupings = pytest.mark.parametrize(
     ("tokens", "top_k", "experts", "width", "block_size"),
     [(1, 2, 16, 40, None), (3, 1, 16, 300, None), (23, 3, 5, 257, 16), (70, 2, 2, 33, 64)],
 )
-
-
-def both(name):
-    module = import_module(f"vllm_calib.kernels.{name}")
-    twins = [getattr(module, f"{name}_{kind}") for kind in ("triton", "torch")]
-    return pytest.mark.parametrize("kernel", twins)
 
 
 @both("column_totals")
@@ -227,6 +223,40 @@ def test_output_totals(kernel, tokens, top_k, experts, width, block_size):
         lambda **totals: kernel(epilogue, routing, mask, domains, summed, **totals),
         {"counts": counts, "saliency": saliency, "maxima": maxima},
     )
+    np.testing.assert_array_equal(exact(summed[1]), exact(products).sum(1))
+
+
+@both("output_totals")
+@groupings
+def test_pair_totals(kernel, tokens, top_k, experts, width, block_size):
+    mask = row_mask(tokens)
+    real = mask[:tokens]
+    weights, partners = choices(real, top_k, experts)
+    ids, domains = torch.where(partners == 1, -1, partners), labels(real, DOMAINS)
+    squares = activations(real.repeat_interleave(top_k), 3, torch.float32).abs().T.contiguous()
+    a = exact(weights) * exact(squares).sum(0).reshape(tokens, top_k) ** 0.5
+    expected = np.zeros((2, DOMAINS, experts, experts))
+    for token, choice, expert in real_pairs(real, ids):
+        for other, partner in enumerate(partners[token].tolist()):
+            expected[:, int(domains[token]), expert, partner] += (
+                a[token, choice] * a[token, other],
+                1,
+            )
+    sums, counts = (
+        torch.zeros(expected.shape[1:], dtype=t, device=DEVICE)
+        for t in (torch.float64, torch.int64)
+    )
+    totals = PairTotals(sums, counts, counts.new_tensor([sums.data_ptr(), counts.data_ptr()]))
+    products = torch.randint(20, (tokens, top_k, width), device=DEVICE).float()
+    summed, routing = (
+        (products, products.new_zeros(tokens, width)),
+        grouped(weights, ids, block_size),
+    )
+    for _ in range(2):
+        given = Epilogue(squares), routing, mask, domains, summed, torch.zeros_like(counts[:, 0])
+        kernel(*given, paired=Pairs(totals, squares, partners))
+    np.testing.assert_allclose(exact(sums), 2 * expected[0], 1e-6)
+    np.testing.assert_array_equal(exact(counts), 2 * expected[1])
     np.testing.assert_array_equal(exact(summed[1]), exact(products).sum(1))
 
 

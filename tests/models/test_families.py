@@ -37,7 +37,7 @@ LIKE_OTHERS = [
 """They run under --slow: another family has their layout, or another test has them."""
 FOR_DENSE = ["imatrix", "absmax"]
 FOR_EXPERTS = [*FOR_DENSE, "reap-scores", "routing-stats", "router-logits-stats"]
-FOR_EXPERTS += ["per-expert-max", "wanda-scalar-row"]
+FOR_EXPERTS += ["expert-pairs", "per-expert-max", "wanda-scalar-row"]
 WORKER = {"worker_cls": "helpers.workers.loading_worker.LoadingWorker"}
 
 cases = partial(tiny_models.cases, slow=LIKE_OTHERS)

@@ -10,8 +10,10 @@ import msgspec
 from msgspec import Struct
 
 from vllm_calib.capture.overrides import exits, thinking
+from vllm_calib.config.recipe import Recipe
 from vllm_calib.config.registry import COVARIANCE
 from vllm_calib.errors import CalibError
+from vllm_calib.store.draft import LayerResult
 from vllm_calib.store.shares import Place
 
 if TYPE_CHECKING:
@@ -102,6 +104,42 @@ class EndStage(RunnerCall[Checksums]):
         return runner.calib_stages.states.end_stage()
 
 
+class Gather(Call[None]):
+    """Keep what the open stage's matrices read, so that they can be solved."""
+
+    recipe: Recipe
+    folder: str
+    on_device: bool
+
+    def run(self, session: "Session") -> None:
+        from vllm_calib.capture.solving.writer import Writer
+
+        stages = session.stages
+        stages.writer = stages.writer or Writer(
+            stages.layers.weights, self.recipe, Path(self.folder)
+        )
+        stages.writer.gather(session, self.on_device)
+
+
+class SolveLayer(Call[LayerResult]):
+    layer: int
+    room: int
+    """Bytes for the solver."""
+
+    def run(self, session: "Session") -> LayerResult:
+        return LayerResult(*session.stages.writer.solve(self.layer, self.room))
+
+
+class FinishFiles(Call[None]):
+    with_rest: bool
+    """Also write the tensors outside the layers."""
+
+    def run(self, session: "Session") -> None:
+        if self.with_rest:
+            session.stages.writer.write_rest()
+        session.stages.writer.finish()
+
+
 class Drive(Call[None]):
     """From now on, requests come from our driver, which numbers the domains for all engines."""
 
@@ -116,6 +154,7 @@ class Drive(Call[None]):
     def run(self, session: "Session") -> None:
         session.requests.driven = True
         session.requests.domains = {name: index for index, name in enumerate(self.domains)}
+        session.expect_domains()  # an idle engine's experts serve the other engines' rows
         for collector in session.statistics.values() if Path(self.folder).is_dir() else ():
             collector.folder = self.folder
 

@@ -41,7 +41,7 @@ class Session:
         if stages is not None:
             self.ranks, is_alone = replace(self.ranks, is_last_stage=stages.is_last), False
         self.last_layer = settings.last_layer(runner.model_config.get_total_num_hidden_layers())
-        self.requests = Requests()
+        self.requests, self.expected_domains = Requests(), 1
         # Sequence parallelism pads a step to a multiple of the ranks.
         most_rows = -(-runner.max_num_tokens // self.ranks.tensors) * self.ranks.tensors
         self.rows = Rows(most_rows, runner.device)
@@ -75,6 +75,7 @@ class Session:
         self.open_steps += 1
         self.step = self.requests.next_step(runner, lengths.tolist())
         clear_stale_states(runner, self.step)
+        self.expect_domains()
         self.rows.arm(self.step)
         if runner.use_async_scheduling:
             self.rows.drop_stop_tokens(self.step, runner.input_ids.gpu)
@@ -82,6 +83,12 @@ class Session:
             statistic.begin_step(self.step)
         self.expect_rows(self.step.rows)
         self.listeners.begin_step(self.step, runner.input_ids.gpu)
+
+    def expect_domains(self) -> None:
+        if (domains := len(self.requests.domains)) > self.expected_domains:
+            self.expected_domains = domains
+            for statistic in self.statistics.values():
+                statistic.expect_domains(domains)
 
     def expect_rows(self, own: int = 0) -> None:
         """Also before a dummy run: an idle engine's experts serve the other engines' tokens."""

@@ -4,10 +4,21 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from vllm_calib.cli import command, compare, doctor, export, merge, plan, prune, report, run
+from vllm_calib.cli import (
+    command,
+    compare,
+    compress,
+    doctor,
+    export,
+    merge,
+    plan,
+    prune,
+    report,
+    run,
+)
 from vllm_calib.version import VERSION
 
-COMMANDS = run, plan, report, merge, export, prune, compare, doctor
+COMMANDS = compress, run, plan, report, merge, export, prune, compare, doctor
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="vllm-calib", description="Calibration statistics from one pass through vLLM."
+        prog="vllm-calib", description="Calibrate, prune and quantize models through vLLM."
     )
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(dest="command", required=True)

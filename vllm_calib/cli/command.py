@@ -27,7 +27,6 @@ def exit_status(program: str, action: Callable[[], None]) -> int:
 
 
 def prepare_for_engines() -> None:
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     # This process computes nothing with torch, so it is safe to fork, which saves an import.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -49,16 +48,19 @@ def only_results_on_stdout() -> Iterator[None]:
         os.close(original)
 
 
-def run_and_report(job: "Job", words: Sequence[str]) -> None:
+def run_and_report(job: "Job", words: Sequence[str], verbose: bool = False) -> None:
     """`words` is the command line, to be shown again if the run can be resumed."""
     prepare_for_engines()
 
+    from vllm_calib.engine import log
     from vllm_calib.passes.run.main import run_job
     from vllm_calib.reports.summary import summary
 
     layout, before = job.layout, _state(job)
     try:
-        print(summary(run_job(job), layout))
+        with log.kept(not verbose):
+            run = run_job(job)
+        print(summary(run, layout))
     except (CalibError, KeyboardInterrupt) as error:
         if isinstance(error, KeyboardInterrupt) or _state(job) != before:
             line = shlex.join([*words, *([] if job.resume else ["--resume"])])

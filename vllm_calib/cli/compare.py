@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from vllm_calib.cli import command, flags
+from vllm_calib.config.defaults import COMPARED_TOP_K
 from vllm_calib.config.streaming import parse_stream_layers
 from vllm_calib.errors import CalibError
-
-TOP_K = 128
 
 
 def add_parser(commands: Any) -> None:
@@ -26,37 +25,36 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--top-k",
         type=int,
-        default=TOP_K,
+        default=COMPARED_TOP_K,
         metavar="N",
         help=f"KL is over MODEL's N likeliest tokens and the rest as one; 0 for all "
-        f"(default: {TOP_K})",
+        f"(default: {COMPARED_TOP_K})",
     )
     flags.add_stream_flag(parser)
+    flags.add_verbose_flag(parser)
     parser.add_argument("--out", metavar="FILE.json", type=Path, help="also write the figures here")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 
 def _compare(arguments: argparse.Namespace) -> None:
-    from vllm_calib.config.options import require_at_least
     from vllm_calib.system.atomic import atomic, refuse_existing
 
-    require_at_least(0, arguments.top_k, "--top-k")
-    require_at_least(2, arguments.text_window, "--text-window")
     asked = parse_stream_layers(arguments.stream_layers)
-    if arguments.max_prompts is not None:
-        require_at_least(1, arguments.max_prompts, "--max-prompts")
     if arguments.out:
         refuse_existing(arguments.out)
         if not arguments.out.parent.is_dir():
             raise CalibError(f"cannot write {arguments.out}: its folder does not exist")
     command.prepare_for_engines()
 
+    from vllm_calib.engine import log
+    from vllm_calib.engine.flags import parse_engine_flags
     from vllm_calib.passes.compare import compare
 
     models, source = [arguments.model, *arguments.candidates], flags.source_of(arguments)
     sizes = arguments.text_window, arguments.top_k
-    with command.only_results_on_stdout():
-        found = compare(models, source, *sizes, arguments.engine_flags, asked)
+    with command.only_results_on_stdout(), log.kept(not arguments.verbose):
+        given = parse_engine_flags(arguments.engine_flags)
+        found = compare(models, source, *sizes, given, asked)
     text = json.dumps(found, indent=2)
     print(text if arguments.json else table(found))
     if arguments.out:

@@ -4,16 +4,7 @@ import argparse
 from typing import Any
 
 from vllm_calib.cli import flags
-from vllm_calib.errors import CalibError
-
-# For each target of export, its own flags and their defaults.
-EXPORT_FLAGS: dict[str, dict[str, Any]] = {
-    "imatrix": {},
-    "sidecars": {},
-    "fp8": {"model": None, "kv_cache": False},
-    "inc": {"model": None, "tensor_parallel_size": 1, "enable_expert_parallel": False},
-    "eplb": {"ranks": None, "redundant_experts": 0, "nodes": 1, "expert_groups": 1},
-}
+from vllm_calib.config.defaults import EXPORT_OPTIONS
 
 
 def add_parser(commands: Any) -> None:
@@ -24,7 +15,7 @@ def add_parser(commands: Any) -> None:
         "a .gguf or .dat file for imatrix, a JSON file for eplb, and otherwise a new folder",
     )
     export.set_defaults(action=_export)
-    export.add_argument("target", choices=list(EXPORT_FLAGS))
+    export.add_argument("target", choices=list(EXPORT_OPTIONS))
     export.add_argument("run", metavar="RUN", help="a run's folder")
     groups = "fp8 and inc", "fp8", "inc, for Intel Gaudi", "eplb"
     both, fp8, inc, eplb = map(export.add_argument_group, groups)
@@ -50,69 +41,9 @@ def add_parser(commands: Any) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    own = EXPORT_FLAGS[arguments.target]
-    for name in (name for names in EXPORT_FLAGS.values() for name in names):
-        if name not in own and getattr(arguments, name) is not None:
-            targets = " and ".join(
-                target for target in EXPORT_FLAGS if name in EXPORT_FLAGS[target]
-            )
-            raise CalibError(f"--{name.replace('_', '-')} is for export {targets}")
-    for name, default in own.items():
-        if getattr(arguments, name) is None:
-            setattr(arguments, name, default)
-    write: dict[str, Any] = {
-        "imatrix": _imatrix,
-        "sidecars": _sidecars,
-        "fp8": _fp8,
-        "inc": _inc,
-        "eplb": _eplb,
-    }
-    closing = write[arguments.target](arguments)
-    print(f"Wrote {arguments.out}", *closing or (), sep="\n")
-
-
-def _run_of(arguments: argparse.Namespace) -> Any:
+    from vllm_calib.exports.formats import export
     from vllm_calib.store.run import open_run
 
-    return open_run(arguments.run)
-
-
-def _imatrix(arguments: argparse.Namespace) -> None:
-    from vllm_calib.exports.imatrix import WRITERS, export_imatrix
-
-    if arguments.out.suffix not in WRITERS:
-        raise CalibError(f"--out must end in {' or '.join(WRITERS)}, which selects the format")
-    export_imatrix(_run_of(arguments), [arguments.out])
-
-
-def _sidecars(arguments: argparse.Namespace) -> None:
-    from vllm_calib.exports.sidecars import export_sidecars
-
-    export_sidecars(_run_of(arguments), arguments.out)
-
-
-def _fp8(arguments: argparse.Namespace) -> list[str]:
-    from vllm_calib.exports.fp8 import export_fp8
-
-    return export_fp8(_run_of(arguments), arguments.out, arguments.model, arguments.kv_cache)
-
-
-def _inc(arguments: argparse.Namespace) -> None:
-    from vllm_calib.exports.inc import export_inc
-    from vllm_calib.exports.inc_ranges import Server
-
-    server = Server(arguments.tensor_parallel_size, arguments.enable_expert_parallel)
-    print(export_inc(_run_of(arguments), arguments.out, arguments.model, server))
-
-
-def _eplb(arguments: argparse.Namespace) -> None:
-    from vllm_calib.exports.eplb import export_eplb
-
-    if arguments.ranks is None:
-        raise CalibError("export eplb needs --ranks")
-    sizes = (getattr(arguments, name) for name in EXPORT_FLAGS["eplb"])
-    found = export_eplb(_run_of(arguments), arguments.out, *sizes)
-    before, after = found["balancedness_before"], found["balancedness_after"]
-    print(
-        f"Balancedness: {before:.3f} in vLLM's default order, and {after:.3f} with this placement"
-    )
+    given = {name: getattr(arguments, name) for own in EXPORT_OPTIONS.values() for name in own}
+    _, lines = export(arguments.target, lambda: open_run(arguments.run), arguments.out, given)
+    print(f"Wrote {arguments.out}", *lines, sep="\n")

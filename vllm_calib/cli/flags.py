@@ -7,11 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_calib.config.defaults import TEXT_WINDOW
 from vllm_calib.config.options import FLAGS, flag
+from vllm_calib.config.recipe import METHODS, SCHEMES, Recipe
 from vllm_calib.config.registry import STATISTICS, checkpoint_flag
+from vllm_calib.config.streaming import parse_stream_layers
 
 if TYPE_CHECKING:
     from vllm_calib.data.files import Source
+    from vllm_calib.passes.run.job import Job
 
+EARLY_ENGINE_FLAGS = ("revision", "hf_token", "load_format", "seed")
 MODEL_HELP = "the run's model, if it is no longer where the run found it"
 Flag = tuple[str, type, Any, str]
 DATA_FLAGS: list[Flag] = [
@@ -117,3 +121,55 @@ def add_stream_flag(parser: argparse.ArgumentParser) -> None:
         help="load N layers at a time, and pass all the data through them "
         "(default: auto, which does so if the model does not fit)",
     )
+
+
+def add_verbose_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--verbose", action="store_true", help="print the engine's log too")
+
+
+def add_hub_flags(parser: argparse.ArgumentParser) -> None:
+    """These engine flags say where the model is, which is checked before vLLM is imported."""
+    parser.add_argument("--revision", help=argparse.SUPPRESS)
+    parser.add_argument("--hf-token", "--hf_token", nargs="?", const=True, help=argparse.SUPPRESS)
+    parser.add_argument("--load-format", "--load_format", help=argparse.SUPPRESS)
+
+
+def job_of(arguments: argparse.Namespace, **further: Any) -> "Job":
+    from vllm_calib.passes.run.job import Job
+    from vllm_calib.store.layout import Layout
+
+    given = {name: getattr(arguments, name) for name in EARLY_ENGINE_FLAGS}
+    return Job(
+        model=arguments.model,
+        source=source_of(arguments),
+        layout=Layout(Path(arguments.out)),
+        text_window=arguments.text_window,
+        resume=arguments.resume,
+        engine_args={name: value for name, value in given.items() if value is not None},
+        engine_flags=arguments.engine_flags,
+        stream_layers=parse_stream_layers(arguments.stream_layers),
+        **further,
+    )
+
+
+def add_recipe_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--scheme", choices=list(SCHEMES), help="the format of the weights")
+    parser.add_argument("--method", choices=METHODS, help="(default: gptq)")
+    parser.add_argument(
+        "--group-size",
+        type=int,
+        metavar="N",
+        help="for w4a16 (default: 128, or the largest that fits)",
+    )
+    parser.add_argument("--only", choices=["experts"], help="quantize only the routed experts")
+    parser.add_argument(
+        "--ignore",
+        action="append",
+        metavar="REGEX",
+        help="leave matrices whose names hold this as they are; may be repeated",
+    )
+
+
+def recipe_of(arguments: argparse.Namespace) -> Recipe | None:
+    given = arguments.method, arguments.group_size, arguments.only, arguments.ignore
+    return Recipe.of(arguments.scheme, *given)

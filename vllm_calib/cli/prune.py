@@ -4,17 +4,20 @@ import argparse
 from typing import Any
 
 from vllm_calib.cli import flags
+from vllm_calib.config.defaults import CRITERIA
 from vllm_calib.errors import CalibError
 
 
 def add_parser(commands: Any) -> None:
     prune = flags.add_writer(
-        commands, "prune", "write a model without its least salient experts", "a new folder"
+        commands, "prune", "write a model without its least needed experts", "a new folder"
     )
     prune.add_argument("run", metavar="RUN", help="a run's folder")
-    prune.add_argument("--ratio", type=float, required=True, help="the share of experts to remove")
+    amount = prune.add_mutually_exclusive_group(required=True)
+    amount.add_argument("--ratio", type=float, help="the share of experts to remove")
+    amount.add_argument("--keep", type=int, metavar="N", help="the experts to keep in each layer")
     prune.add_argument(
-        "--by", choices=["reap", "frequency", "random"], default="reap", help="(default: reap)"
+        "--by", choices=CRITERIA, help="(default: pairs, or total without expert-pairs)"
     )
     prune.add_argument(
         "--domain-weight",
@@ -43,6 +46,13 @@ def _prune(arguments: argparse.Namespace) -> None:
             weights[name] = float(weight)
         except ValueError:
             raise CalibError(f"--domain-weight takes NAME=NUMBER, not {given!r}") from None
-    how = Pruning(arguments.ratio, arguments.by, weights, not arguments.no_protect, arguments.seed)
-    lines = prune(open_run(arguments.run), arguments.out, arguments.model, how)
+    how = Pruning(
+        arguments.ratio,
+        arguments.by,
+        weights,
+        not arguments.no_protect,
+        arguments.seed,
+        arguments.keep,
+    )
+    lines = prune(open_run(arguments.run), arguments.out, arguments.model, how).lines
     print(f"Wrote {arguments.out}", *lines, sep="\n")

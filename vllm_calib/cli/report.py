@@ -7,8 +7,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from vllm_calib.errors import CalibError
-
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
@@ -22,21 +20,17 @@ def add_parser(commands: Any) -> None:
 
 def _report(arguments: argparse.Namespace) -> None:
     from vllm_calib.reports.findings import findings
-    from vllm_calib.reports.page import page
+    from vllm_calib.reports.page import check_target, write_page
     from vllm_calib.reports.sections import sections
     from vllm_calib.reports.terminal import as_text
     from vllm_calib.store.run import open_run
-    from vllm_calib.system.atomic import atomic, refuse_existing
 
     if out := arguments.out:
-        if out.suffix != ".html":
-            raise CalibError("--out must end in .html; --json prints to standard output")
-        refuse_existing(out)
+        check_target(out)
     found = findings(open_run(arguments.run))
     parts = sections(found)
     if out:
-        with atomic(out) as draft:
-            draft.write_text(page(parts), "utf-8")
+        write_page(parts, out)
     text = json.dumps(found, allow_nan=False) if arguments.json else as_text(parts)
     _print(text)
     if out:

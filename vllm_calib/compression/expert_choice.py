@@ -12,6 +12,7 @@ from vllm_calib.store.run import Fields, Run
 OUTLYING = 10
 """An expert is protected if its largest output is this many times its layer's median."""
 MANY = 32
+PAIRS, ROUTING = "expert-pairs", "routing-stats"
 
 
 class Choice(NamedTuple):
@@ -33,29 +34,44 @@ def domain_weights(run: Run, given: Mapping[str, float]) -> np.ndarray:
     return weights
 
 
+def default_criterion(run: Run) -> str:
+    return "pairs" if PAIRS in run.facts.statistics else "total"
+
+
+def statistic_for(run: Run, by: str) -> str:
+    held = run.facts.statistics
+    if by in ("pairs", "reap", "total"):
+        return PAIRS if by == "pairs" else "reap-scores"
+    return next((n for n in ("reap-scores", PAIRS) if n in held and ROUTING not in held), ROUTING)
+
+
 def scores(run: Run, by: str, weights: np.ndarray, seed: int) -> dict[str, np.ndarray]:
-    """By site. An expert that no token reached scores 0."""
-    if by == "reap":
-        sites = run.statistic("reap-scores")
-        return {site: saliency(fields, weights) for site, fields in sites.items()}
-    counts = expert_load(run, weights)
-    if by == "frequency":
-        return counts
+    """By site: one for each expert, or for each pair. An expert that no token reached has 0."""
+    found = {
+        s: score(by, fields, weights) for s, fields in run.statistic(statistic_for(run, by)).items()
+    }
+    if by != "random":
+        return found
     rng = np.random.default_rng(seed)
-    return {site: rng.random(len(counts[site])) for site in run.facts.model.moe_layers}
+    return {site: rng.random(len(found[site])) for site in run.facts.model.moe_layers}
 
 
-def saliency(fields: Fields, weights: np.ndarray) -> np.ndarray:
-    return weights @ fields["sums"] / np.maximum(weights @ fields["counts"], 1e-300)
+def score(by: str, fields: Fields, weights: np.ndarray) -> np.ndarray:
+    if by in ("pairs", "total"):
+        return np.tensordot(weights, fields["sums"], 1)
+    tokens = weights @ own_counts(fields)
+    return weights @ fields["sums"] / np.maximum(tokens, 1e-300) if by == "reap" else tokens
+
+
+def own_counts(fields: Fields) -> np.ndarray:
+    """[domain, expert]. An expert shares all its tokens with itself."""
+    counts = fields["counts"]
+    return counts.diagonal(axis1=1, axis2=2) if counts.ndim == 3 else counts
 
 
 def expert_load(run: Run, weights: np.ndarray) -> dict[str, np.ndarray]:
     """By site, each expert's tokens."""
-    held = run.facts.statistics
-    name = (
-        "reap-scores" if "reap-scores" in held and "routing-stats" not in held else "routing-stats"
-    )
-    return {site: weights @ fields["counts"] for site, fields in run.statistic(name).items()}
+    return scores(run, "frequency", weights, 0)
 
 
 def outliers(run: Run) -> dict[str, np.ndarray]:
@@ -91,8 +107,31 @@ def kept_count(experts: int, ratio: float, groups: int) -> int:
 def choose(score: np.ndarray, outlying: np.ndarray, kept: int, groups: int) -> Choice:
     """Each group keeps equally many. Of equal experts, the first stays."""
     chosen = []
+    if score.ndim == 2:
+        score = _not_removed(score, outlying, (len(score) - kept) // groups, groups)
     for group in np.split(np.arange(len(score)), groups):
         order = np.lexsort([-score[group], -outlying[group]])
         chosen += sorted(group[order[: kept // groups]].tolist())
     removed = sorted(set(range(len(score))).difference(chosen))
     return Choice(chosen, removed, [expert for expert in chosen if outlying[expert]])
+
+
+def _not_removed(pairs: np.ndarray, outlying: np.ndarray, each: int, groups: int) -> np.ndarray:
+    """Remove, one by one, the expert that adds least to the sum over all pairs of removed ones."""
+    experts = len(pairs)
+    group, left = np.arange(experts) // (experts // groups), np.full(groups, each)
+    added, stays = pairs.diagonal().copy(), np.ones(experts, bool)
+    for _ in range(each * groups):
+        allowed = np.flatnonzero(stays & (left[group] > 0))[::-1]
+        expert = allowed[np.lexsort([added[allowed], outlying[allowed]])[0]]
+        stays[expert] = False
+        left[group[expert]] -= 1
+        added += 2 * pairs[expert]
+    return stays.astype(float)
+
+
+def lost_share(score: np.ndarray, removed: list[int]) -> float:
+    """Of a layer's routed output: a root mean square by `pairs`, and a mean by `total`."""
+    if score.ndim == 1:
+        return float(score[removed].sum() / (score.sum() or 1))
+    return math.sqrt(score[np.ix_(removed, removed)].sum() / (score.sum() or 1))

@@ -1,5 +1,7 @@
 """Defaults and names that the command, the driver and the workers share."""
 
+from typing import Any
+
 CHUNK_SIZE = 200
 """Prompts between two checks of the counts."""
 
@@ -27,6 +29,12 @@ DRIVER_KEY = "calib_driver"
 """Set in the engine's additional_config by our driver, which can replay tokens and join engines."""
 UNFILTERED_KEY = "calib_unfiltered"
 """Set beside it if no request will use top-k or top-p."""
+
+CRITERIA = ("pairs", "total", "reap", "frequency", "random")
+"""By which experts can be chosen."""
+
+PLANNED_TOKENS = 1 << 20
+COMPARED_TOP_K = 128
 
 GIB = 1 << 30
 
@@ -58,3 +66,12 @@ EMPTY_KEY = 2**63 - 1
 
 FIRST_WITH_FP8 = (8, 9)
 """The compute capability from which a GPU has FP8 kernels."""
+
+EXPORT_OPTIONS: dict[str, dict[str, Any]] = {
+    "imatrix": {},
+    "sidecars": {},
+    "fp8": {"model": None, "kv_cache": False},
+    "inc": {"model": None, "tensor_parallel_size": 1, "enable_expert_parallel": False},
+    "eplb": {"ranks": None, "redundant_experts": 0, "nodes": 1, "expert_groups": 1},
+}
+"""Each format's own, with their defaults."""

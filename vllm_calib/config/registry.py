@@ -26,6 +26,7 @@ _INPUTS, _OUTPUTS = ("EXPERT", "EXPERT_MID"), ("EXPERT_UNWEIGHTED",)
 STATISTICS = {
     "imatrix": Entry("IMATRIX", "imatrix", _INPUTS, needs_experts=False),
     "reap-scores": Entry("REAP_SCORES", "reap", ("ROUTER", *_OUTPUTS)),
+    "expert-pairs": Entry("EXPERT_PAIRS", "expert_pairs", ("ROUTER", *_OUTPUTS)),
     "routing-stats": Entry("ROUTING_STATS", "routing", ("ROUTER",)),
     "router-logits-stats": Entry("ROUTER_LOGITS_STATS", "router_logits", ("ROUTER",)),
     "per-expert-max": Entry("PER_EXPERT_MAX", "expert_max", _OUTPUTS),

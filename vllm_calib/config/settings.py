@@ -8,7 +8,7 @@ from functools import partial
 
 from vllm_calib.config.options import Options, is_on
 from vllm_calib.config.registry import STATISTICS
-from vllm_calib.errors import CalibError
+from vllm_calib.errors import CalibError, suggestion
 
 CPU_FALLBACK = "VLLM_CALIB_CPU_FALLBACK"
 MAX_LAYER = "VLLM_CALIB_MAX_LAYER"
@@ -94,7 +94,8 @@ class Selection:
         if (unknown := wanted - {*STATISTICS, "all"}) or not wanted:
             raise CalibError(
                 f"cannot capture {min(unknown, default='')!r}: "
-                f"choose from {', '.join(STATISTICS)}, or all"
+                f"choose from {', '.join(STATISTICS)}, or all."
+                f"{suggestion(min(unknown, default=''), STATISTICS)}"
             )
         return cls(frozenset(wanted - {"all"}), frozenset(STATISTICS if "all" in wanted else ()))
 

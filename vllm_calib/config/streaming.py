@@ -36,6 +36,8 @@ class Stages:
     """Bytes beside the largest stage, of which covariance takes its share."""
     quantization: dict[str, Any] | None = None
     """The checkpoint's quantization_config, if its weights are to be expanded."""
+    origin: dict[str, Any] | None = None
+    """For `compress`: the fields of an Origin, from which the weights are read."""
 
     @classmethod
     def of(cls, config: Any) -> "Stages | None":

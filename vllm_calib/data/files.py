@@ -6,11 +6,12 @@ import pickle
 import tempfile
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from vllm_calib.data import csv_files, hub, json_files, places, tables, text
 from vllm_calib.data.first_reading import FirstReading
@@ -23,15 +24,19 @@ __all__ = ["FIRST_READING", "READING", "Data", "Places", "Source", "parse_column
 
 FIRST_READING, READING = 1, 2
 """A change to the prompts that any data gives needs a new number, with the old rules kept."""
+IN_MEMORY = "rows from Python"
 Place = str | os.PathLike[str]
-Places = Place | Iterable[Place]
+Places = Place | Iterable[Any]
 Reader = Callable[[], Iterator[Parsed | tuple[str, Remark]]]
 
 
 @dataclass(frozen=True)
 class Source:
     place: Places
-    """A file, a folder, a glob, hf:NAME, or the name of a mix. Several are read in turn."""
+    """A file, a folder, a glob, hf:NAME, or the name of a mix. Several are read in turn.
+
+    Or the rows themselves, such as a list or a datasets.Dataset.
+    """
     columns: dict[str, str] = field(default_factory=dict)
     split: str = "train"
     subset: str | None = None
@@ -44,10 +49,20 @@ class Source:
     answers: bool = True
     """Whether a prompt's separate answer is read."""
     reading: int = READING
+    rows: Iterable[Any] | None = None
 
     def __post_init__(self) -> None:
         given = [self.place] if isinstance(self.place, str | os.PathLike) else self.place
-        object.__setattr__(self, "place", tuple(map(os.fspath, given)))
+        if isinstance(given, Mapping):
+            raise CalibError("data is a mapping: give a list of rows, or one split of a dataset")
+        if not hasattr(given, "features"):  # a dataset may be larger than the memory
+            given = tuple(given)
+        if isinstance(given, tuple) and places.are_places(given):
+            given = tuple(map(os.fspath, given))
+        elif self.rows is None:
+            object.__setattr__(self, "rows", given)
+            given = (IN_MEMORY,)
+        object.__setattr__(self, "place", given)
         if not self.place:
             raise CalibError("no data was given")
 
@@ -108,7 +123,10 @@ class Data:
 
     def _add(self, place: str) -> Overview:
         source = self.source
-        if place.startswith("hf:"):
+        records: Iterator[Record]
+        if source.rows is not None:
+            records = ((f"row {number}", row) for number, row in enumerate(source.rows, 1))
+        elif place.startswith("hf:"):
             records = hub.read_dataset(place[3:], source.subset, source.split)
         elif mix := hub.find_mix(place):
             if source.most is None:

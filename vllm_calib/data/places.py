@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_calib.data.text import UNPACKERS
@@ -29,6 +30,16 @@ def kind_of(path: Path) -> str | None:
     name = name.with_suffix("") if name.suffix in UNPACKERS else name
     inner = kind_of(name.with_suffix("")) if name.suffix == ".utf8" else None
     return inner or next((kind for kind, known in KINDS.items() if name.suffix in known), None)
+
+
+def are_places(items: Sequence[object]) -> bool:
+    """And not texts. One misspelt name among files must not turn them all into text."""
+    if not all(isinstance(item, str) for item in items):
+        return all(isinstance(item, str | os.PathLike) for item in items)
+    some = [str(item) for item in items[:100]]
+    named = (re.fullmatch(r"hf:\S+|[\w.-]*-mix[\w.-]*|[\w.~-]*[/*][!-~]*", item) for item in some)
+    found = (len(s) < 1000 and (os.path.lexists(s) or kind_of(Path(s))) for s in some)
+    return 2 * sum(bool(one or other) for one, other in zip(named, found, strict=True)) >= len(some)
 
 
 def unknown_kind(place: Path | str) -> CalibError:

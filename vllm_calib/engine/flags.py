@@ -1,12 +1,15 @@
 """vLLM's own engine flags, parsed by vLLM."""
 
 import dataclasses
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
+from vllm_calib.config.options import FLAGS
 from vllm_calib.config.settings import Settings
+from vllm_calib.engine import log
 from vllm_calib.engine.launch import require_platform
-from vllm_calib.errors import CalibError
+from vllm_calib.errors import CalibError, suggestion
 
 
 def parse_engine_flags(flags: Sequence[str]) -> dict[str, Any]:
@@ -17,10 +20,23 @@ def parse_engine_flags(flags: Sequence[str]) -> dict[str, Any]:
         return _parsed(flags)
 
 
+def check_keywords(given: Iterable[str], function: Callable[..., Any]) -> None:
+    """Those that a public function passes on to vLLM."""
+    if not (given := list(given)):
+        return
+    with Settings(()).exported(), log.diverted():
+        from vllm import LLM, EngineArgs
+    theirs = [*inspect.signature(EngineArgs).parameters, *inspect.signature(LLM).parameters]
+    ours = [*inspect.signature(function).parameters, *(option.name for option in FLAGS)]
+    for name in (name for name in given if name not in theirs):
+        raise CalibError(f"unknown keyword {name!r}.{suggestion(name, {*ours, *theirs} - {name})}")
+
+
 def _parsed(flags: Sequence[str]) -> dict[str, Any]:
-    require_platform()
-    from vllm import EngineArgs
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
+    with log.diverted():
+        require_platform()
+        from vllm import EngineArgs
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     def refuse(message: str) -> NoReturn:
         raise CalibError(message)

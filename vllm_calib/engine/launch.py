@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_calib.config.defaults import UNFILTERED_KEY
 from vllm_calib.config.options import Options
 from vllm_calib.config.settings import CPU_FALLBACK, Selection, Settings
-from vllm_calib.engine import inspection
+from vllm_calib.engine import inspection, log
 from vllm_calib.errors import CalibError, one_line
 from vllm_calib.models import abilities
 from vllm_calib.models.gguf_names import require_gguf
@@ -63,7 +64,8 @@ def require_platform() -> Any:
 
 
 def read_model_config(model: str, engine_args: dict[str, Any]) -> Any:
-    with Settings(()).exported():  # vLLM picks its platform by the variables
+    # vLLM picks its platform by the variables.
+    with Settings(()).exported(), log.diverted():
         require_platform()
         from vllm import EngineArgs
 
@@ -93,6 +95,11 @@ def marked(arguments: dict[str, Any], key: str, value: object = True) -> dict[st
     """With a mark that the workers can see."""
     extra = (arguments.get("additional_config") or {}) | {key: value}
     return arguments | {"additional_config": extra}
+
+
+def unfiltered(arguments: dict[str, Any]) -> dict[str, Any]:
+    """With the promise that no request will use top-k or top-p."""
+    return marked(arguments, UNFILTERED_KEY)
 
 
 @contextmanager

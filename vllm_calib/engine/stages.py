@@ -1,13 +1,17 @@
 """A streamed engine, seen from outside."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from vllm_calib.capture.calls import EndStage, OpenStage
+from vllm_calib.config.defaults import CHUNK_SIZE
 from vllm_calib.config.settings import Settings
 from vllm_calib.config.streaming import STAGES_KEY, Stages, StreamLayers, hidden_name
-from vllm_calib.engine.feed import Feed
+from vllm_calib.data.spool import Spool
+from vllm_calib.engine.feed import EngineFeed, Feed
 from vllm_calib.engine.launch import Launch, marked, told_as
 from vllm_calib.errors import CalibError
 from vllm_calib.models.quantized import Unquantized
@@ -33,7 +37,11 @@ def setup_of(
 
 
 def streamed_launch(
-    launch: Launch, streamed: Streamed, folder: Path, has_replicas: bool = False
+    launch: Launch,
+    streamed: Streamed,
+    folder: Path,
+    has_replicas: bool = False,
+    origin: dict[str, Any] | None = None,
 ) -> tuple[Launch, Stages]:
     stages = Stages(
         streamed.bounds,
@@ -42,6 +50,7 @@ def streamed_launch(
         streamed.hidden_place == "on the device" and not has_replicas,
         streamed.spare,
         streamed.quantization,
+        origin,
     )
     arguments = marked(launch.arguments, STAGES_KEY, asdict(stages))
     arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": streamed.cache_bytes}
@@ -64,6 +73,14 @@ class StageWalk:
         self.stage = stage
         with told_as(f"cannot load {self.stages.label(stage).lower()}"):
             self.feed.tell(OpenStage(stage, self.lengths))
+
+    def passing(self, spool: Spool) -> Iterator[int]:
+        """Send all prompts through the open stage. Yields the tokens so far, as each ends."""
+        assert isinstance(self.feed, EngineFeed)
+        prompts, read = ((prompt, "", None) for prompt in spool), 0
+        for first in range(0, spool.count, CHUNK_SIZE):
+            for number, _ in self.feed.read(islice(prompts, CHUNK_SIZE), first):
+                yield (read := read + self.lengths[number])
 
     def written(self) -> int:
         """Once all prompts have passed: the checksum of the stage's output."""

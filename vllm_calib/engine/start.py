@@ -2,14 +2,20 @@
 
 import copy
 import gc
+import os
+import signal
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import psutil
+
+from vllm_calib.capture.overrides import exits
 from vllm_calib.config.defaults import CPU_BATCH_TOKENS, DRIVER_KEY
-from vllm_calib.engine import watchdog
+from vllm_calib.engine import log, watchdog
 from vllm_calib.engine.launch import Launch, marked, require_platform, told_as
 from vllm_calib.engine.workers import Workers
 from vllm_calib.system import refusals
@@ -34,7 +40,14 @@ class Engine:
 
 
 def start(launch: Launch) -> Engine:
-    with launch.settings.exported(), refusals.raised_here(), told_as("the engine did not start"):
+    with (
+        log.ticking("Starting the engine"),
+        log.diverted(),
+        _interruptible(),
+        launch.settings.exported(),
+        refusals.raised_here(),
+        told_as("the engine did not start"),
+    ):
         arguments = copy.deepcopy(launch.arguments)  # vLLM writes into the objects among them
         if require_platform().is_cpu() and arguments.get("enable_chunked_prefill") is not False:
             arguments.setdefault("max_num_batched_tokens", CPU_BATCH_TOKENS)
@@ -69,6 +82,41 @@ def _data_parallel(model: str, arguments: dict[str, Any]) -> Engine:
     core = DataParallelCore(model, arguments)
     watchdog.watch(core.client)
     return Engine(core.config, core, InputProcessor(core.config), Workers(core.call_workers))
+
+
+class _Interrupted(BaseException):
+    """vLLM swallows a KeyboardInterrupt while it waits for its engine, and then waits forever."""
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Also kills an engine that is halfway up, which may be deaf for minutes."""
+    pid, others, is_asked = os.getpid(), set(psutil.Process().children()), False
+
+    def interrupt(number: int, _: object) -> None:
+        nonlocal is_asked
+        if os.getpid() != pid:  # a fork that has no handlers of its own yet
+            os._exit(128 + number)
+        is_asked = True
+        for child in set(psutil.Process().children()) - others:
+            with suppress(psutil.Error):
+                for process in [*child.children(recursive=True), child]:
+                    process.kill()
+        raise _Interrupted
+
+    is_main = threading.current_thread() is threading.main_thread()
+    ours = [
+        n for n in exits.SIGNALS if is_main and signal.getsignal(n) is signal.default_int_handler
+    ]
+    try:
+        for number in ours:
+            signal.signal(number, interrupt)
+        yield
+    finally:
+        for number in (n for n in ours if signal.getsignal(n) is interrupt):
+            signal.signal(number, signal.default_int_handler)
+        if is_asked:
+            raise KeyboardInterrupt from None
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """A compressed-tensors checkpoint with static FP8 scales. See docs/shrink/quantizing.md."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,21 +10,20 @@ import torch
 from torch import Tensor
 
 from vllm_calib.errors import CalibError
-from vllm_calib.exports.original import checkpoint_of
+from vllm_calib.exports.compressed import LOADERS
+from vllm_calib.exports.original import checkpoint_of, kept_experts
 from vllm_calib.exports.publish import Card, write_model
 from vllm_calib.models.checkpoint import Checkpoint
 from vllm_calib.models.config import Config
-from vllm_calib.models.sites import layer_of
+from vllm_calib.models.matrices import always_ignored, ignoring, role_of, stays, within_layer
+from vllm_calib.models.sites import layer_of, of_kept
 from vllm_calib.store.run import Fields, Run
 from vllm_calib.system.atomic import refuse_existing
 
 FP8 = torch.float8_e4m3fn
 LARGEST = 448.0
 STATIC = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
-ONE_EXPERT = re.compile(r"(?:.*\.)?experts\.(\d+)\.(\w+)")
-OUTSIDE = re.compile(r"(?:model\.|language_model\.|backbone\.)*(\w+)\..*")
 NO_MATRIX = (".attn.key", ".attn.value", ".k_b_proj")
-LOADERS = "It is for vLLM. Transformers may load it wrongly, and raise no error."
 
 
 class Group(NamedTuple):
@@ -40,6 +38,11 @@ def export_fp8(run: Run, target: Path, model: str | None, kv_cache: bool) -> lis
     refuse_existing(target)
     checkpoint = checkpoint_of(run, model, "export fp8 --kv-cache" if kv_cache else "export fp8")
     sites = dict(run.statistic("absmax"))
+    if kept := kept_experts(run, model):  # which now get the removed ones' tokens too
+        widest = {
+            site: f | {"maxima": 0 * f["maxima"] + f["maxima"].max()} for site, f in sites.items()
+        }
+        sites = of_kept(widest, kept)
     quantizer = Quantizer(checkpoint, sites, kv_cache)
     scheme: dict[str, Any] = {
         "quant_method": "compressed-tensors",
@@ -57,8 +60,10 @@ def export_fp8(run: Run, target: Path, model: str | None, kv_cache: bool) -> lis
         "KV cache": "FP8 E4M3" if kv_cache else "Unchanged",
         "Format": "compressed-tensors",
     }
-    card = Card("fp8", "in FP8", settings, LOADERS, "quantized")
-    closing = write_model(run, checkpoint, target, quantizer.change, {"config.json": config}, card)
+    card = Card(["fp8"], "in FP8", settings, LOADERS, "quantized")
+    closing = write_model(
+        run.facts, checkpoint, target, quantizer.change, {"config.json": config}, card
+    )
     idle = {(layer_of(site), e) for site, e in quantizer.largest if not sites[site]["counts"][e]}
     if not idle:
         return closing
@@ -76,16 +81,16 @@ class Quantizer:
         self.checkpoint, self.kv_cache = checkpoint, kv_cache
         self.inputs = {site: _input_ranges(fields) for site, fields in sites.items()}
         self.shapes = {site: fields["maxima"].shape for site, fields in sites.items()}
-        self.sites = {(layer_of(site), _within_layer(site)): site for site in sites}
+        self.sites = {(layer_of(site), within_layer(site)): site for site in sites}
         self.largest = defaultdict[Group, float](float)
-        self.ignored = {"lm_head", *self._drafts()}
+        self.ignored = set(always_ignored(checkpoint))
         for name, tensor in (p for old in checkpoint.tensors() for p in checkpoint.split(*old)):
             if group := self._group(name, tensor):
                 if not np.isfinite(largest := float(tensor.abs().max())):
                     raise CalibError(f"{name} holds NaN or infinity")
                 self.largest[group] = max(self.largest[group], largest)
             elif tensor.dim() > 1:
-                self.ignored.update(self._ignoring(name))
+                self.ignored.update(ignoring(checkpoint, name))
         self._require_whole()
 
     def change(self, old: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -107,60 +112,30 @@ class Quantizer:
         """A layer that reads an earlier one's cache must have that one's scales."""
         layer, config = layer_of(output), Config(self.checkpoint.config)
         owner = self.checkpoint.family.cache_owner(config, layer)
-        site = self.sites[owner, _within_layer(output).replace("o_proj", f"attn.{kind}")]
+        site = self.sites[owner, within_layer(output).replace("o_proj", f"attn.{kind}")]
         return _scale(*self.inputs[site])
-
-    def _drafts(self) -> Iterator[str]:
-        """vLLM may number them on from the decoder's layers, whatever the checkpoint's names."""
-        checkpoint = self.checkpoint
-        for draft in range(Config(checkpoint.config).size(*checkpoint.family.draft_keys)):
-            yield rf"re:.*layers\.{checkpoint.layers + draft}\..*"
-
-    def _ignoring(self, name: str) -> Iterator[str]:
-        """A tower or a draft goes whole, since vLLM renames, fuses and stacks its parts."""
-        if self.checkpoint.parse(name):
-            yield from [name.removesuffix(".weight")] if name.endswith(".weight") else []
-        elif (match := OUTSIDE.fullmatch(name)) and match[1] != "layers":
-            yield rf"re:(.*\.)?{match[1]}(\..*)?$"
-
-    def _stays(self, module: str) -> bool:
-        family = self.checkpoint.family
-        is_no_product = module.endswith(("norm", *family.uncalled))
-        return is_no_product or bool(family.unquantized.fullmatch(module))
 
     def _group(self, name: str, tensor: Tensor) -> Group | None:
         """None for what stays as it is."""
-        parsed = self.checkpoint.parse(name)
-        if parsed is None or tensor.dim() < 2 or not name.endswith(".weight"):
-            return None
-        if self._stays(module := parsed.rest.removesuffix(".weight")):
+        if (role := role_of(self.checkpoint, name, tensor.shape)) is None:
             return None
         if tensor.element_size() < 2 or not tensor.is_floating_point():
             raise CalibError(f"{name} is quantized already")
-        match = ONE_EXPERT.fullmatch(module)
-        parent, _, leaf = (f"experts.{match[2]}" if match else module).rpartition(".")
-        expert = int(match[1]) if match else 0
-        for candidate in self.checkpoint.family.modules_of(leaf):
-            if site := self.sites.get((parsed.layer, f"{parent}.{candidate}")):
-                experts, width = self.shapes[site]
-                if tensor.shape[1:] != (width,) or expert >= experts:
-                    shape = list(tensor.shape)
-                    raise CalibError(f"{name}, of shape {shape}, does not fit the input of {site}")
-                return Group(site, expert)
+        for site in filter(None, (self.sites.get((role.layer, module)) for module in role.modules)):
+            experts, width = self.shapes[site]
+            if tensor.shape[1:] != (width,) or (role.expert or 0) >= experts:
+                shape = list(tensor.shape)
+                raise CalibError(f"{name}, of shape {shape}, does not fit the input of {site}")
+            return Group(site, role.expert or 0)
         raise CalibError(f"cannot tell which input {name} reads")
 
     def _require_whole(self) -> None:
         """vLLM would take any matrix that was passed over for FP8, at a scale of 1."""
         for (layer, module), site in self.sites.items():
-            if layer >= 0 and not (module.endswith(NO_MATRIX) or self._stays(module)):
+            if layer >= 0 and not (module.endswith(NO_MATRIX) or stays(self.checkpoint, module)):
                 for expert in range(self.shapes[site][0]):
                     if Group(site, expert) not in self.largest:
                         raise CalibError(f"{self.checkpoint.folder} has no matrix for {site}")
-
-
-def _within_layer(site: str) -> str:
-    """Experts go without their block, which vLLM and a checkpoint may name differently."""
-    return re.sub(r".*?\.\d+\.(.*\.(?=experts\.))?", "", site, count=1)
 
 
 def _input_ranges(fields: Fields) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from gguf import GGUFWriter, Keys
 
 from vllm_calib.errors import CalibError
 from vllm_calib.models.gguf_names import GgufNames
+from vllm_calib.models.sites import of_kept
 from vllm_calib.store.run import Run
 from vllm_calib.system.atomic import atomic, refuse_existing
 
@@ -25,14 +26,16 @@ class Entry(NamedTuple):
     counts: np.ndarray
 
 
-def export_imatrix(run: Run, targets: Sequence[Path]) -> None:
-    """Write each target in the format that its suffix names."""
+def export_imatrix(
+    run: Run, targets: Sequence[Path], kept: Mapping[int, list[int]] | None = None
+) -> None:
+    """Write each target in the format that its suffix names, for each layer's `kept` experts."""
     refuse_existing(*targets)
     model, data = run.facts.model, run.facts.data
     names = GgufNames(model.architecture, model.layers)
     entries = {
         tensor: Entry(names.gguf.reordered(site, fields["sums"], model.further), fields["counts"])
-        for site, fields in run.statistic("imatrix").items()
+        for site, fields in of_kept(run.statistic("imatrix"), kept).items()
         for tensor in names.of(site)
     }
     for tensor, entry in entries.items():

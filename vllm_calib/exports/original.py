@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from vllm_calib.errors import CalibError
+from vllm_calib.errors import CalibError, one_line
 from vllm_calib.models import abilities
 from vllm_calib.models.checkpoint import Checkpoint
 from vllm_calib.models.families import family_of
@@ -12,13 +12,28 @@ from vllm_calib.models.family import Output
 from vllm_calib.models.files import config_hash, has_weights, hub_folders
 from vllm_calib.store.run import Run
 
+PRUNING = "pruning.json"
+
+
+def kept_experts(run: Run, model: str | None) -> dict[int, list[int]] | None:
+    """By layer, if `model` is a folder that `prune` made of the run's model."""
+    if not model or not (file := Path(model, PRUNING)).is_file():
+        return None
+    try:
+        record = json.loads(file.read_bytes())
+        kept = {int(layer): list(choice["kept"]) for layer, choice in record["layers"].items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CalibError(f"cannot read {file}: {one_line(error)}") from error
+    ours = run.facts.model.model_dump(include={"config_sha256", "weights_sample_sha256"})
+    return kept if record.get("original") == ours else None
+
 
 def checkpoint_of(run: Run, model: str | None, output: Output) -> Checkpoint:
     """Refuses one of which that output cannot be made."""
     facts = run.facts.model
     has_experts = not facts.is_known_dense
     abilities.require(output, {"architectures": [facts.architecture]}, has_experts)  # no download
-    small, large, config = _verified(run, model)
+    small, large, config = _verified(run, model, output != "prune")
     abilities.require(output, config | {"architectures": [facts.architecture]}, has_experts)
     return Checkpoint(large, small, config, family_of(facts.architecture), facts.layers)
 
@@ -27,7 +42,9 @@ def config_of(run: Run, model: str | None) -> dict[str, Any]:
     return _verified(run, model)[2]
 
 
-def _verified(run: Run, model: str | None) -> tuple[Path, Path, dict[str, Any]]:
+def _verified(
+    run: Run, model: str | None, may_be_pruned: bool = False
+) -> tuple[Path, Path, dict[str, Any]]:
     """The folders of its small files and its weights. `model` says where, if it has moved."""
     facts, settings = run.facts.model, run.facts.settings
     if settings.max_layer is not None:
@@ -51,7 +68,7 @@ def _verified(run: Run, model: str | None) -> tuple[Path, Path, dict[str, Any]]:
     # A commit names the weights in all their forms, of which the run may have read another.
     elif not (commit or has_weights(large, facts.weights_sample_sha256)):
         part = "weights"
-    if part:
+    if part and not (may_be_pruned and kept_experts(run, model)):
         raise CalibError(
             f"{small} is not the model of {run.path}: they differ in their {part}. "
             "Give its folder with --model"

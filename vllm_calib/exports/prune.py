@@ -1,52 +1,102 @@
-"""A checkpoint without each layer's least salient experts. See docs/shrink/pruning.md."""
+"""A checkpoint without each layer's least needed experts. See docs/shrink/pruning.md."""
 
 import copy
-import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from vllm_calib.compression import expert_choice
+from vllm_calib.config.defaults import CRITERIA
 from vllm_calib.errors import CalibError
+from vllm_calib.exports.imatrix import export_imatrix
+from vllm_calib.exports.original import PRUNING as RECORD
 from vllm_calib.exports.original import checkpoint_of
-from vllm_calib.exports.publish import Card, write_model
-from vllm_calib.models.abilities import SINGLE_EXPERT
-from vllm_calib.models.checkpoint import Checkpoint
+from vllm_calib.exports.publish import Card, Written, write_model
+from vllm_calib.models import abilities
 from vllm_calib.models.config import Config, text_part
+from vllm_calib.models.cutting import Cutter
 from vllm_calib.models.family import Moe
+from vllm_calib.models.shape import Shape
 from vllm_calib.models.sites import layer_of
 from vllm_calib.store.run import Run
 from vllm_calib.system.atomic import refuse_existing
 from vllm_calib.version import VERSION
 
-RECORD = "pruning.json"
-ONE_EXPERT = re.compile(r"experts\.(\d+)\.(.+)")
+IMATRIX = "calib.imatrix.gguf"
 LOADERS = "It is laid out as the original is, for vLLM and whatever else loads that."
 
 
 @dataclass(frozen=True)
 class Pruning:
-    ratio: float
-    by: str = "reap"
+    ratio: float | None = None
+    by: str | None = None
+    """None is the best that the run has the sums for."""
     domain_weights: Mapping[str, float] = field(default_factory=dict)
     protect: bool = True
     seed: int = 0
+    keep: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.ratio is None) == (self.keep is None):
+            raise CalibError("give either --ratio or --keep")
+        if self.ratio is not None and not 0 < self.ratio < 1:
+            raise CalibError(
+                f"--ratio is the share to remove, between 0 and 1, and not {self.ratio:g}"
+            )
+        if self.by not in (None, *CRITERIA):
+            raise CalibError(f"--by takes {', '.join(CRITERIA)}, not {self.by!r}")
+
+    @property
+    def asked(self) -> str:
+        return f"--keep {self.keep}" if self.ratio is None else f"--ratio {self.ratio:g}"
 
 
-def prune(run: Run, target: Path, model: str | None, how: Pruning) -> list[str]:
-    """Returns the lines that close the command."""
+@dataclass(frozen=True)
+class Pruned:
+    """A choice of experts, and all that follows from it."""
+
+    kept: dict[int, list[int]]
+    cutter: Cutter
+    config: dict[str, Any]
+    overrides: dict[str, Any]
+    """What has changed in it, as vLLM's hf_overrides."""
+    record: dict[str, Any]
+    card: Card
+    lines: list[str]
+
+
+def prune(run: Run, target: Path, model: str | None, how: Pruning) -> Written:
     refuse_existing(target)
-    if not 0 < how.ratio < 1:
-        raise CalibError(f"--ratio is the share to remove, between 0 and 1, and not {how.ratio:g}")
+    pruned = choose(run, model, how)
+    documents: dict[str, Any] = {"config.json": pruned.config, RECORD: pruned.record}
+    lines, cutter = list(pruned.lines), pruned.cutter
+    if "imatrix" in run.facts.statistics:
+        documents[IMATRIX] = lambda path: export_imatrix(run, [path], pruned.kept)
+        lines.append(f"For llama-quantize, the imatrix of the kept experts is {target / IMATRIX}")
+    lines += write_model(
+        run.facts, cutter.checkpoint, target, cutter.change, documents, pruned.card
+    )
+    return Written(pruned.record, lines)
+
+
+def check_config(config: dict[str, Any], how: Pruning) -> None:
+    """Refuse before a run what would be refused after it."""
+    shape = Shape(config)
+    abilities.require("prune", config, shape.has_experts)
+    assert shape.family.moe is not None
+    experts = next(layer.experts for layer in shape.layers if layer.experts)
+    _kept_count(config, shape.family.moe, experts.number, experts.top_k, how)
+
+
+def choose(run: Run, model: str | None, how: Pruning) -> Pruned:
     if run.facts.model.is_known_dense:
         raise CalibError(f"the model of {run.path} has no experts")
+    by = how.by or expert_choice.default_criterion(run)
     weights = expert_choice.domain_weights(run, how.domain_weights)
-    scores = expert_choice.scores(run, how.by, weights, how.seed)
+    scores = expert_choice.scores(run, by, weights, how.seed)
     try:
         outlying = expert_choice.outliers(run) if how.protect else {}
     except CalibError as error:
@@ -56,49 +106,65 @@ def prune(run: Run, target: Path, model: str | None, how: Pruning) -> list[str]:
     if (moe := checkpoint.family.moe) is None:
         raise CalibError(f"the model of {run.path} has no experts")
     modelopt = checkpoint.small_files / "hf_quant_config.json"
-    if modelopt.exists() and SINGLE_EXPERT.search(modelopt.read_text()):
+    if modelopt.exists() and abilities.SINGLE_EXPERT.search(modelopt.read_text()):
         raise CalibError(f"{modelopt} names single experts, whose numbers would change")
-    config = copy.deepcopy(checkpoint.config)
     if len(sizes := {len(score) for score in scores.values()}) > 1:
         raise CalibError("the layers of this model differ in their number of experts")
-    (experts,) = sizes
-    kept, groups = _shrink(config, moe, experts, expert_choice.top_k(run), how.ratio)
-    text_part(config).update({k: 0 for k in checkpoint.family.draft_keys if k in text_part(config)})
+    (experts,), config = sizes, copy.deepcopy(checkpoint.config)
+    count, groups = _kept_count(config, moe, experts, expert_choice.top_k(run), how)
+    text = text_part(config)
+    changes: dict[str, Any] = {key: 0 for key in checkpoint.family.draft_keys if key in text}
+    for key in filter(text.get, moe.count_keys):
+        changes[key] = [count] * len(text[key]) if isinstance(text[key], list) else count
+    text.update(changes)
     choices = {
-        site: expert_choice.choose(
-            scores[site], outlying.get(site, np.zeros(experts)), kept, groups
+        layer_of(site): expert_choice.choose(
+            scores[site], outlying.get(site, np.zeros(experts)), count, groups
         )
         for site in run.facts.model.moe_layers
     }
-    cutter = Cutter(checkpoint, moe, choices, experts)
+    kept = {layer: choice.kept for layer, choice in choices.items()}
     record = {
         "written_by": VERSION,
         "model": run.facts.model.name,
+        "original": run.facts.model.model_dump(include={"config_sha256", "weights_sample_sha256"}),
         "data": run.facts.data.name,
         "tokens": run.tokens,
-        **asdict(how),
+        **asdict(replace(how, by=by)),
         "experts_before": experts,
-        "experts_after": kept,
+        "experts_after": count,
         "draft_layers_removed": any(map(checkpoint.is_for_drafts, checkpoint.shapes)),
-        "layers": {str(layer_of(site)): choice._asdict() for site, choice in choices.items()},
+        "layers": {str(layer): choice._asdict() for layer, choice in choices.items()},
     }
+    overrides = changes if text is config else {"text_config": changes}
+    lines = list(_changes(record, groups))
+    return Pruned(kept, Cutter(checkpoint, kept), config, overrides, record, _card(record), lines)
+
+
+def _card(record: dict[str, Any]) -> Card:
+    by, weights = record["by"], record["domain_weights"]
+    counts = "{experts_after} of {experts_before}".format_map(record)
     settings = {
-        "Experts in each layer": f"{kept} of {experts}, listed in `{RECORD}`",
-        "Chosen by": f"random, with seed {how.seed}" if how.by == "random" else how.by,
-        "Domain weights": ", ".join(f"{n}={w:g}" for n, w in how.domain_weights.items()),
-        "Experts with outlying outputs": "Protected" if how.protect else "Not protected",
+        "Experts in each layer": f"{counts}, listed in `{RECORD}`",
+        "Chosen by": f"random, with seed {record['seed']}" if by == "random" else by,
+        "Domain weights": ", ".join(f"{name}={weight:g}" for name, weight in weights.items()),
+        "Experts with outlying outputs": "Protected" if record["protect"] else "Not protected",
         "Layers for multi-token prediction": record["draft_layers_removed"] and "Removed",
     }
-    card = Card("pruned", "with fewer experts", settings, LOADERS)
-    documents = {"config.json": config, RECORD: record}
-    closing = write_model(run, checkpoint, target, cutter.change, documents, card)
-    return [*_changes(record, groups), *closing]
+    return Card(["pruned"], "with fewer experts", settings, LOADERS)
 
 
 def _changes(record: dict[str, Any], groups: int) -> Iterator[str]:
     before, after, layers = record["experts_before"], record["experts_after"], record["layers"]
-    yield f"Kept {after} of {before} experts in each of {len(layers)} layers; {RECORD} lists them"
-    if after != (asked := before - round(record["ratio"] * before / groups) * groups):
+    yield (
+        f"Kept {after} of {before} experts in each of {len(layers)} layers, by {record['by']}; "
+        f"{RECORD} lists them"
+    )
+    if record["keep"] and after % expert_choice.count_step(before, groups):
+        yield "That is no multiple of 4, which FlashInfer's router on Blackwell needs"
+    if after != (
+        asked := record["keep"] or before - round(record["ratio"] * before / groups) * groups
+    ):
         yield f"Rounded from {asked} to a multiple of 4, as FlashInfer's router on Blackwell needs"
     if protected := sum(len(layer["protected"]) for layer in layers.values()):
         yield f"Protected {protected} with outlying outputs"
@@ -106,68 +172,24 @@ def _changes(record: dict[str, Any], groups: int) -> Iterator[str]:
         yield "Removed the layers for multi-token prediction, which have no statistics"
 
 
-def _shrink(
-    config: dict[str, Any], moe: Moe, experts: int, top_k: int, ratio: float
+def _kept_count(
+    config: dict[str, Any], moe: Moe, experts: int, top_k: int, how: Pruning
 ) -> tuple[int, int]:
-    """Change the configuration. Returns the experts that a layer keeps, and its groups."""
-    text = text_part(config)
+    """The experts that a layer keeps, and its groups."""
     groups, chosen_groups = moe.groups(Config(config))
-    kept = expert_choice.kept_count(experts, ratio, groups)
+    kept = (
+        how.keep or 0 if how.ratio is None else expert_choice.kept_count(experts, how.ratio, groups)
+    )
     if kept >= experts:
         least = expert_choice.count_step(experts, groups) / experts
-        raise CalibError(f"--ratio {ratio:g} removes no expert: the least is {least:.3g}")
+        hint = f"a layer has {experts}" if how.ratio is None else f"the least is {least:.3g}"
+        raise CalibError(f"{how.asked} removes no expert: {hint}")
     # A group is ranked by its two best experts, and the chosen groups must fill the top-k.
     each = max(-(-top_k // chosen_groups), 2) if groups > 1 else top_k
     if kept < each * groups:
-        raise CalibError(
-            f"--ratio {ratio:g} leaves {kept} experts, and the router needs {each * groups}"
-        )
-    if not (keys := [key for key in moe.count_keys if text.get(key)]):
+        raise CalibError(f"{how.asked} leaves {kept} experts, and the router needs {each * groups}")
+    if kept % groups:
+        raise CalibError(f"{how.asked} does not divide among the router's {groups} groups")
+    if not any(map(text_part(config).get, moe.count_keys)):
         raise CalibError(f"its config.json has none of {', '.join(moe.count_keys)}")
-    for key in keys:
-        text[key] = [kept] * len(text[key]) if isinstance(text[key], list) else kept
     return kept, groups
-
-
-class Cutter:
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        moe: Moe,
-        choices: dict[str, expert_choice.Choice],
-        experts: int,
-    ) -> None:
-        """Refuses a checkpoint with a tensor that it would not know how to cut."""
-        self.checkpoint = checkpoint
-        blocks = {layer_of(site): choice.kept for site, choice in choices.items()}
-        self.renamed: dict[str, str | None] = {}
-        self.cut: dict[str, tuple[int, list[int]]] = {}
-        routers = set()
-        for name, shape in checkpoint.shapes.items():
-            parsed = checkpoint.parse(name)
-            if parsed is None or parsed.layer not in blocks:
-                continue
-            block, kept = moe.block, blocks[parsed.layer]
-            inner = parsed.rest.removeprefix(block)
-            if not parsed.rest.startswith(block) or inner.startswith(moe.unrouted):
-                continue
-            if match := ONE_EXPERT.fullmatch(inner):
-                place = kept.index(int(match[1])) if int(match[1]) in kept else None
-                new = f"{parsed.prefix}{block}experts.{place}.{match[2]}"
-                self.renamed[name] = None if place is None else new
-            elif inner.startswith(moe.stacks + moe.routers) and shape[:1] == [experts]:
-                self.cut[name] = 0, kept
-                routers |= {parsed.layer} if inner.startswith(moe.routers) else set()
-            elif inner.startswith(moe.router_rows) and shape == [1, experts]:
-                self.cut[name] = 1, kept
-            elif np.prod(shape) > 1:  # one scale for all experts stays
-                raise CalibError(f"cannot tell how to cut {name}, of shape {shape}")
-        for layer in sorted(blocks.keys() - routers):
-            raise CalibError(f"cannot find the router of layer {layer} in {checkpoint.folder}")
-
-    def change(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        if name in self.cut:
-            axis, kept = self.cut[name]
-            yield name, torch.stack([tensor.select(axis, expert) for expert in kept], axis)
-        elif (new := self.renamed.get(name, name)) and not self.checkpoint.is_for_drafts(name):
-            yield new, tensor

@@ -1,4 +1,4 @@
-"""A changed copy of a run's model, with a card of its own, and what to say of it."""
+"""A changed copy of a model, with a card of its own, and what to say of it."""
 
 import shlex
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from huggingface_hub import ModelCardData, metadata_load
 
 from vllm_calib.models.checkpoint import Change, Checkpoint
-from vllm_calib.store.run import Run
+from vllm_calib.store.manifest import Facts
 from vllm_calib.version import VERSION
 
 CARD = "README.md"
@@ -18,7 +18,7 @@ INHERITED = (*LICENCE, "language", "pipeline_tag")
 
 
 class Card(NamedTuple):
-    tag: str
+    tags: list[str]
     made: str
     """Completes "This is MODEL"."""
     settings: Mapping[str, Any]
@@ -28,8 +28,14 @@ class Card(NamedTuple):
     """One of the hub's values of base_model_relation."""
 
 
+class Written(NamedTuple):
+    record: dict[str, Any]
+    lines: list[str]
+    """Those that close the command."""
+
+
 def write_model(
-    run: Run,
+    facts: Facts,
     checkpoint: Checkpoint,
     target: Path,
     change: Change,
@@ -37,9 +43,13 @@ def write_model(
     card: Card,
 ) -> list[str]:
     """Returns the lines that close the command."""
-    head = _metadata(run, checkpoint.small_files, card)
-    documents = documents | {CARD: _text(run, target, card, head)}
-    checkpoint.rewrite(target, change, documents, run.facts.data.name.split(" + "))
+    documents = documents | {CARD: card_text(facts, checkpoint, target, card)}
+    checkpoint.rewrite(target, change, documents, facts.data.name.split(" + "))
+    return closing_lines(facts, checkpoint, target, card)
+
+
+def closing_lines(facts: Facts, checkpoint: Checkpoint, target: Path, card: Card) -> list[str]:
+    head = _metadata(facts, checkpoint.small_files, card)
     before = sum(path.stat().st_size for path in checkpoint.shards)
     after = sum(path.stat().st_size for path in target.glob("*.safetensors"))
     lines = [f"Weights: {_size(before)} before, {_size(after)} after ({after / before:.0%})"]
@@ -47,41 +57,42 @@ def write_model(
     if unknown := [key for key in ("base_model", "license") if key not in head]:
         lines.append(f"Before you publish it, add {' and '.join(unknown)} to {target / CARD}.")
     original = str(checkpoint.folder) if checkpoint.small_files == checkpoint.folder else None
-    words = ["vllm-calib", "compare", original or run.facts.model.name, str(target)]
+    words = ["vllm-calib", "compare", original or facts.model.name, str(target)]
     return [*lines, "Next, see what it lost:", f"  {shlex.join(words)} --data HELD_OUT"]
 
 
-def _metadata(run: Run, folder: Path, card: Card) -> dict[str, Any]:
+def _metadata(facts: Facts, folder: Path, card: Card) -> dict[str, Any]:
     theirs: dict[str, Any] = {}
     with suppress(Exception):  # it may have no card, or a broken one
         theirs = metadata_load(folder / CARD) or {}
     earlier = theirs["tags"] if "vllm-calib" in (theirs.get("tags") or ()) else []
     # The hub takes only its own ids. The base of one of our results is the base of the next.
-    base = _hub_id(run, folder) or (theirs.get("base_model") if earlier else None)
+    base = _hub_id(facts, folder) or (theirs.get("base_model") if earlier else None)
     head = {"base_model": base, "base_model_relation": base and card.relation}
     head |= {key: theirs.get(key) for key in INHERITED}
-    head["tags"] = list(dict.fromkeys(["vllm-calib", *earlier, card.tag]))
+    head["tags"] = list(dict.fromkeys(["vllm-calib", *earlier, *card.tags]))
     return {key: value for key, value in head.items() if value}
 
 
-def _hub_id(run: Run, folder: Path) -> str | None:
-    if run.facts.model.commit:
-        return run.facts.model.name
+def _hub_id(facts: Facts, folder: Path) -> str | None:
+    if facts.model.commit:
+        return facts.model.name
     repository = folder.absolute().parent.parent.name  # if it is a snapshot in the hub's cache
     is_cached = repository.startswith("models--")
     return repository.removeprefix("models--").replace("--", "/") if is_cached else None
 
 
-def _text(run: Run, target: Path, card: Card, head: dict[str, Any]) -> str:
+def card_text(facts: Facts, checkpoint: Checkpoint, target: Path, card: Card) -> str:
     """It names no folder of this machine."""
-    model, base = run.facts.model, head.get("base_model")
+    head = _metadata(facts, checkpoint.small_files, card)
+    model, base = facts.model, head.get("base_model")
     original = f"[{base}](https://huggingface.co/{base})" if base else Path(model.name).name
     settings = {
         **card.settings,
-        "Earlier changes": ", ".join(tag for tag in head["tags"][1:] if tag != card.tag),
+        "Earlier changes": ", ".join(tag for tag in head["tags"][1:] if tag not in card.tags),
         "Original's commit": model.commit,
-        "Calibration data": run.facts.data.name,
-        "Calibration tokens": f"{run.tokens:,}",
+        "Calibration data": facts.data.name,
+        "Calibration tokens": f"{facts.tokens:,}",
         "Written by": f"vllm-calib {VERSION}",
     }
     licence = head.get("license_name") or head.get("license")

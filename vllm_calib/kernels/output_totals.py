@@ -2,7 +2,7 @@
 
 Updates counts, and those of saliency (the sum of routing weight times output norm) and maxima
 that are given. All are [domains, experts]. `summed` has arguments for a `choice_sum` that shares
-the launch.
+the launch, and `paired` those for `pair_totals`.
 """
 
 import torch
@@ -14,11 +14,12 @@ from vllm_calib.kernels import choice_sum
 from vllm_calib.kernels.choice_sum import choice_sum_kernel
 from vllm_calib.kernels.columns import magnitudes
 from vllm_calib.kernels.expert_epilogue import Epilogue
-from vllm_calib.kernels.grids import power_of_2
+from vllm_calib.kernels.grids import power_of_2, tiles_in
+from vllm_calib.kernels.pair_totals import TOKENS, Pairs, pair_totals_kernel, pair_totals_torch
 from vllm_calib.kernels.routing import Routing, load_pairs, real_pairs
 
 
-@triton.jit(do_not_specialize=["pairs", "blocks"])
+@triton.jit(do_not_specialize=["pairs", "blocks", "pair_programs"])
 def _output_totals_kernel(  # type: ignore[no-untyped-def]
     partial_squares,
     partial_maxima,
@@ -33,6 +34,13 @@ def _output_totals_kernel(  # type: ignore[no-untyped-def]
     maxima,
     products,
     sums,
+    addresses,
+    pair_squares,
+    partners,
+    topk_ids,
+    pair_programs,
+    pair_tiles,
+    all_experts,
     pairs,
     blocks,
     experts,
@@ -42,10 +50,33 @@ def _output_totals_kernel(  # type: ignore[no-untyped-def]
     BLOCK_SIZE: tl.constexpr,
     TILES: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    CHOICES: tl.constexpr,
+    TOKENS: tl.constexpr,
 ):
     block = tl.program_id(0)
-    if block >= blocks:
+    if block >= blocks + pair_programs:
         choice_sum_kernel(products, sums, width, TOP_K, TILE_COLUMNS)
+        return
+    if block >= blocks:
+        if addresses is not None:
+            pair_totals_kernel(
+                block - blocks,
+                addresses,
+                pair_squares,
+                partners,
+                topk_ids,
+                topk_weights,
+                row_mask,
+                domains,
+                pairs,
+                pair_tiles,
+                experts,
+                all_experts,
+                TOP_K,
+                CHOICES,
+                TILES,
+                TOKENS,
+            )
         return
     if block * BLOCK_SIZE >= tl.load(padded_pairs):
         return
@@ -87,10 +118,26 @@ def output_totals_triton(
     counts: Tensor,
     saliency: Tensor | None = None,
     maxima: Tensor | None = None,
+    paired: Pairs | None = None,
 ) -> None:
     assert epilogue.partial_squares is not None
     (tiles, pairs), blocks = epilogue.partial_squares.shape, len(routing.block_experts)
-    _output_totals_kernel[(blocks + choice_sum.programs(*summed),)](
+    programs = 0
+    further: tuple[object, ...] = None, None, None, None, 0, 0, 0
+    if paired is not None:
+        (sums, _, addresses), squares, partners = paired
+        assert partners.is_contiguous() and routing.topk_ids.is_contiguous()
+        programs = tiles_in(len(partners), TOKENS)
+        further = (
+            addresses,
+            squares,
+            partners,
+            routing.topk_ids,
+            programs,
+            len(squares),
+            sums.shape[2],
+        )
+    _output_totals_kernel[(blocks + programs + choice_sum.programs(*summed),)](
         epilogue.partial_squares,
         epilogue.partial_maxima,
         routing.topk_weights,
@@ -103,6 +150,7 @@ def output_totals_triton(
         saliency,
         maxima,
         *summed,
+        *further,
         pairs,
         blocks,
         counts.shape[1],
@@ -112,6 +160,8 @@ def output_totals_triton(
         BLOCK_SIZE=routing.block_size,
         TILES=power_of_2(tiles),
         TILE_COLUMNS=choice_sum.TILE_COLUMNS,
+        CHOICES=power_of_2(routing.topk_ids.shape[1]),
+        TOKENS=TOKENS,
     )
 
 
@@ -124,8 +174,11 @@ def output_totals_torch(
     counts: Tensor,
     saliency: Tensor | None = None,
     maxima: Tensor | None = None,
+    paired: Pairs | None = None,
 ) -> None:
     choice_sum.choice_sum_torch(*summed)
+    if paired is not None:
+        pair_totals_torch(paired, routing, row_mask, domains)
     real, experts = real_pairs(routing.topk_ids, row_mask)
     groups = torch.where(real, domains[: len(real), None], 0)
     real, places = real.flatten(), (groups * counts.shape[1] + experts).flatten()

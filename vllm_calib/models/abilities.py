@@ -21,8 +21,9 @@ NEEDS: dict[Output, str] = {
     "prune": "reap-scores",
     "export fp8": "absmax",
     "export fp8 --kv-cache": "absmax",
+    "compress": "",
 }
-"""The statistic from which each output is made."""
+"""The statistic from which each output is made, if it needs a run."""
 SINGLE_EXPERT = re.compile(r"experts\.\d+")
 
 
@@ -80,6 +81,8 @@ def refusal(output: Output, config: dict[str, Any], has_experts: bool) -> str | 
         return "the model has no experts"
     if output == "prune" and SINGLE_EXPERT.search(json.dumps(stored)):
         return "its quantization_config names single experts, whose numbers would change"
+    if output == "compress":
+        return family.no_fp8 or (not_expandable(stored) if stored else None)
     if output.startswith("export fp8"):
         of_cache = family.no_fp8_cache if output.endswith("--kv-cache") else None
         return "the model is quantized already" if stored else family.no_fp8 or of_cache
@@ -91,6 +94,12 @@ def require(output: Output, config: dict[str, Any], has_experts: bool) -> None:
         raise CalibError(f"cannot {output}: {cause}")
 
 
+def require_scheme(scheme: str, config: dict[str, Any]) -> None:
+    require("compress", config, True)
+    if cause := FAMILIES[architecture_of(config)].no_schemes.get(scheme):
+        raise CalibError(f"cannot compress as {scheme}: {cause}")
+
+
 def outputs(
     config: dict[str, Any], has_experts: bool, capture: tuple[str, ...]
 ) -> dict[Output, dict[str, Any]]:
@@ -99,7 +108,9 @@ def outputs(
     found: dict[Output, dict[str, Any]] = {}
     for output, statistic in NEEDS.items():
         cause = refusal(output, config, has_experts)
-        cause = cause or (None if statistic in capture else f"it needs the statistic {statistic}")
+        cause = cause or (
+            None if statistic in ("", *capture) else f"it needs the statistic {statistic}"
+        )
         doubt = family.untested.get(output) if family else None
         found[output] = {"possible": not cause, "note": cause or (doubt and f"untested: {doubt}")}
     return found

@@ -16,6 +16,7 @@ from vllm_calib.errors import CalibError, one_line
 from vllm_calib.models.companions import copy_companions
 from vllm_calib.models.family import Family
 from vllm_calib.models.files import MISTRAL_WEIGHTS
+from vllm_calib.models.tensor_reader import entries_of
 from vllm_calib.system.atomic import atomic, writing
 
 INDEX = "model.safetensors.index.json"
@@ -80,7 +81,7 @@ class Checkpoint:
     def rewrite(
         self, target: Path, change: Change, documents: dict[str, Any], data: Collection[str]
     ) -> None:
-        """Write the folder `target`, with these text or JSON files and copies of the small files.
+        """Write the folder `target`, with these `documents` and copies of the small files.
 
         `data` names files that stay behind.
         """
@@ -89,8 +90,6 @@ class Checkpoint:
         with atomic(target) as folder:
             folder.mkdir()
             copy_companions(self.small_files, folder, data)
-            places: dict[str, str] = {}
-            size = 0
             for shard in self.shards:
                 changed = {
                     name: tensor.contiguous()
@@ -98,16 +97,28 @@ class Checkpoint:
                     for name, tensor in change(*old)
                 }
                 if changed:
-                    _save(changed, folder / shard.name)
-                places |= dict.fromkeys(changed, shard.name)
-                size += sum(tensor.nbytes for tensor in changed.values())
+                    save_shard(changed, folder / shard.name)
                 del changed
-            index = {"metadata": {"total_size": size}, "weight_map": places}
-            for name, document in (documents | {INDEX: index}).items():
-                text = document if isinstance(document, str) else json.dumps(document, indent=2)
-                (folder / name).write_text(text + "\n", encoding="utf-8")
-            for name in set(places.values()):  # safetensors makes its files private
-                shutil.copymode(folder / INDEX, folder / name)
+            complete(folder, documents)
+
+
+def shard_name(index: int, count: int) -> str:
+    return f"model-{index + 1:05d}-of-{count:05d}.safetensors"
+
+
+def complete(folder: Path, documents: dict[str, Any]) -> None:
+    """Add the index of its shards, and these files: text, JSON, or a function that writes one."""
+    entries = entries_of(map(str, folder.glob("*.safetensors")))
+    places = {entry.name: Path(entry.file).name for entry in entries}
+    index = {"metadata": {"total_size": sum(e.size for e in entries)}, "weight_map": places}
+    for name, document in (documents | {INDEX: index}).items():
+        if callable(document):
+            document(folder / name)
+            continue
+        text = document if isinstance(document, str) else json.dumps(document, indent=2)
+        (folder / name).write_text(text + "\n", encoding="utf-8")
+    for name in set(places.values()):  # safetensors makes its files private
+        shutil.copymode(folder / INDEX, folder / name)
 
 
 @contextmanager
@@ -125,7 +136,7 @@ def _tensors_of(shard: Path) -> Iterator[tuple[str, Tensor]]:
         yield from ((name, file.get_tensor(name)) for name in names)
 
 
-def _save(tensors: dict[str, Tensor], path: Path) -> None:
+def save_shard(tensors: dict[str, Tensor], path: Path) -> None:
     try:
         safetensors.torch.save_file(tensors, path, {"format": "pt"})
     except safetensors.SafetensorError as error:  # how it reports a failed write

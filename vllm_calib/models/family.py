@@ -8,7 +8,7 @@ from typing import Any, Literal
 from vllm_calib.models.config import Config
 from vllm_calib.models.layers import Experts, Layer, Matrix, dense_block, full_attention
 
-Output = Literal["imatrix", "prune", "export fp8", "export fp8 --kv-cache"]
+Output = Literal["imatrix", "prune", "export fp8", "export fp8 --kv-cache", "compress"]
 
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 STACKED = {"experts.gate_up_proj": ("gate_proj", "up_proj"), "experts.down_proj": ("down_proj",)}
@@ -107,7 +107,9 @@ class Family:
     on_every_stage: tuple[Literal["embedding", "head"], ...] = ()
     """What vLLM builds on each pipeline stage, though one uses it."""
     no_fp8: str | None = None
-    """Why `export fp8` refuses it."""
+    """Why `export fp8` and `compress` refuse it."""
+    no_schemes: Mapping[str, str] = field(default_factory=dict)
+    """Further ones that `compress` refuses, and why."""
     no_fp8_cache: str | None = None
     """Why it refuses --kv-cache."""
     cache_scale: str = "{}_scale"

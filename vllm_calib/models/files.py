@@ -97,15 +97,17 @@ def local_folder(
     return _snapshot(model, revision, token, download_dir, wanted)
 
 
-def hub_folders(model: str, commit: str | None, download_dir: str | None) -> tuple[Path, Path]:
+def hub_folders(
+    model: str, commit: str | None, download_dir: str | None, token: str | bool | None = None
+) -> tuple[Path, Path]:
     """That of its small files and that of its shards, which vLLM keeps apart in a download_dir."""
     large = ["*.safetensors", *OTHER_WEIGHTS, "original/*", "onnx/*"]
-    small = _snapshot(model, commit, None, None, {"ignore_patterns": large})
+    small = _snapshot(model, commit, token, None, {"ignore_patterns": large})
     wanted = {
         "allow_patterns": ["*.safetensors", "*.safetensors.index.json"],
         "ignore_patterns": [MISTRAL_WEIGHTS, "*/*"],
     }
-    return small, _snapshot(model, small.name, None, download_dir, wanted)
+    return small, _snapshot(model, small.name, token, download_dir, wanted)
 
 
 def _snapshot(
@@ -162,7 +164,7 @@ def fingerprint(model: str, revision: str | None, download_dir: str | None) -> d
         small, large = _cached_folders(model, revision, download_dir)
     return {
         "config_sha256": config_hash(small),
-        "weights_sample_sha256": _weights_hash(weight_files(large)),
+        "weights_sample_sha256": weights_hash(weight_files(large)),
     }
 
 
@@ -174,10 +176,10 @@ def has_weights(folder: Path, hashed: str | None) -> bool:
     """Of weights in two forms, a run's folder may have held both or either."""
     files = weight_files(folder)
     forms = ([p for p in files if p.match(MISTRAL_WEIGHTS) is wanted] for wanted in (True, False))
-    return any(form and _weights_hash(form) == hashed for form in (files, *forms))
+    return any(form and weights_hash(form) == hashed for form in (files, *forms))
 
 
-def _weights_hash(files: Sequence[Path]) -> str:
+def weights_hash(files: Sequence[Path]) -> str:
     """They are sampled, since reading hundreds of gigabytes again would take many minutes."""
     weights = hashlib.sha256()
     for path in files:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -20,3 +20,14 @@ def by_site(tensors: Mapping[str, T]) -> dict[str, dict[str, T]]:
         site, _, field = key.rpartition(".")
         sites.setdefault(site, {})[field] = tensor
     return sites
+
+
+def of_kept(
+    sites: Mapping[str, dict[str, Any]], kept: Mapping[int, list[int]] | None
+) -> dict[str, dict[str, Any]]:
+    """A statistic of the matrices' inputs, without the rows of removed experts."""
+    found = dict(sites)
+    for site in (site for site in sites if kept and ".experts." in site):
+        assert kept is not None
+        found[site] = {name: array[kept[layer_of(site)]] for name, array in sites[site].items()}
+    return found

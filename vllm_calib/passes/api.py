@@ -11,7 +11,9 @@ from vllm_calib.config.options import FLAGS, Options
 from vllm_calib.config.settings import Selection, Settings
 from vllm_calib.config.streaming import parse_stream_layers
 from vllm_calib.data.files import Places, Source, parse_columns
+from vllm_calib.engine import log
 from vllm_calib.engine.facts import describe
+from vllm_calib.engine.flags import check_keywords
 from vllm_calib.engine.workers import Workers
 from vllm_calib.errors import CalibError
 from vllm_calib.exports.outputs import export_all
@@ -82,7 +84,9 @@ def calibrate(
         ray_address=ray_address,
         stream_layers=parse_stream_layers(stream_layers),
     )
-    return run_job(job)
+    with log.kept(not progress, progress):
+        check_keywords(engine_args, calibrate)
+        return run_job(job)
 
 
 def save_run(llm: Any, out: str | os.PathLike[str]) -> Run:

@@ -19,6 +19,7 @@ from vllm_calib.data.files import Data, Places, Source, parse_columns
 from vllm_calib.engine import in_place
 from vllm_calib.engine.facts import describe
 from vllm_calib.engine.feed import EngineFeed
+from vllm_calib.engine.flags import check_keywords
 from vllm_calib.engine.launch import Launch, prepare_launch
 from vllm_calib.engine.memory_in_use import memory_in_use
 from vllm_calib.engine.start import Engine, start
@@ -72,6 +73,7 @@ class Calibrator:
         **engine_args: Any,
     ) -> None:
         options = {option.name: engine_args.pop(option.name, None) for option in FLAGS}
+        check_keywords(engine_args, Calibrator)
         self._options = Options.from_environment().changed(options)
         nothing = Selection(frozenset(), frozenset())
         self._selection = nothing if capture in ((), []) else Selection.parse(capture)

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from vllm_calib.config.options import require_at_least
 from vllm_calib.config.streaming import StreamLayers
 from vllm_calib.data.files import Data, Source
 from vllm_calib.data.spool import Spool
 from vllm_calib.data.tokenizer import load_tokenizer
+from vllm_calib.engine import log
 from vllm_calib.engine.feed import EngineFeed, Scoring
-from vllm_calib.engine.flags import parse_engine_flags
 from vllm_calib.engine.launch import read_model_config, sized_arguments
 from vllm_calib.errors import CalibError
 from vllm_calib.models.files import require_model
@@ -37,18 +38,22 @@ def compare(
     source: Source,
     text_window: int,
     top_k: int,
-    engine_flags: Sequence[str],
+    given: dict[str, Any],
     stream_layers: StreamLayers,
+    progress: bool = True,
 ) -> dict[str, Any]:
-    """A candidate that cannot be scored gets an `error` in place of its figures."""
+    """`given` are engine arguments. A candidate that cannot be scored gets an `error`."""
+    require_at_least(0, top_k, "--top-k")
+    require_at_least(2, text_window, "--text-window")
+    if source.most is not None:
+        require_at_least(1, source.most, "--max-prompts")
     data = Data(source)
-    given = parse_engine_flags(engine_flags)
     configs = _comparable(models, given, data.ids_only)
     vocabulary, shortest = configs[0].get_vocab_size(), min(configs, key=lambda c: c.max_model_len)
     top_k = min(top_k or vocabulary, vocabulary)
     folder, context = Path(tempfile.gettempdir()), shortest.max_model_len
     spool = tokenized(
-        data, configs[0], folder, text_window, context=context, fewest_tokens=2, progress=True
+        data, configs[0], folder, text_window, context=context, fewest_tokens=2, progress=progress
     ).spool
     if not spool.count:
         raise CalibError(f"{data.name} has no row of two tokens or more")
@@ -61,21 +66,27 @@ def compare(
     first: list[Sums] | None = None
     with (
         tempfile.TemporaryDirectory(prefix="vllm-calib-") as scratch,
-        closing(Engines(spool, stream_layers, Path(scratch))) as engines,
+        closing(Engines(spool, stream_layers, Path(scratch), progress)) as engines,
     ):
         shape = spool.tokens - spool.count, top_k + 1
         scorer = Scorer(spool, shape, top_k == vocabulary, Path(scratch))
         for model, config in zip(models, configs, strict=True):
             try:
                 with engines.ready(model, config, common if rows else arguments) as feed:
-                    sums = scorer.score(feed, model, is_first=not rows)
+                    sums = scorer.score(feed, model, not rows, progress)
                 rows.append({"model": model} | summarized(sums, first))
                 first = first or sums
+                if progress:
+                    found = (
+                        f"{k} {rows[-1][k]:.4g}" for k in ("perplexity", "kl") if k in rows[-1]
+                    )
+                    print(f"{model}: {', '.join(found)}", file=sys.stderr)
             except CalibError as error:
                 if not rows:
                     raise
-                print(f"{model}: {error}", file=sys.stderr)
-                rows.append({"model": model, "error": str(error)})
+                rows.append({"model": model, "error": str(log.explained(error))})
+                if progress:
+                    print(f"{model}: {rows[-1]['error']}", file=sys.stderr)
     facts = {"name": data.name, "sha256": data.sha256, "prompts": spool.count}
     facts |= {"scored_tokens": shape[0], "truncated_rows": spool.truncated}
     return {"data": facts, "kl_top_k": None if scorer.is_whole else top_k, "models": rows}
@@ -105,14 +116,16 @@ class Scorer:
         self.spool, self.top_k, self.is_whole, self.folder = spool, shape[1] - 1, is_whole, folder
         self.tokens = shape[0]
 
-    def score(self, feed: EngineFeed, model: str, is_first: bool) -> list[Sums]:
+    def score(self, feed: EngineFeed, model: str, is_first: bool, progress: bool) -> list[Sums]:
         sums: list[Sums] = []
         prompts = iter(self.spool)
         batch_size = max(IN_FLIGHT // (self.spool.longest * self.top_k), 1)
         with (
             writing(self.folder),
             (self.folder / "first").open("wb" if is_first else "rb") as file,
-            tqdm(total=self.tokens, desc=model, unit="tok", smoothing=0) as bar,
+            tqdm(
+                total=self.tokens, desc=model, unit="tok", smoothing=0, disable=not progress
+            ) as bar,
         ):
             while batch := list(islice(prompts, batch_size)):
                 firsts = [] if is_first else [(np.load(file), np.load(file)) for _ in batch]

@@ -7,13 +7,11 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from vllm_calib.config.defaults import CHUNK_SIZE
 from vllm_calib.config.settings import Settings
 from vllm_calib.config.streaming import StreamLayers
 from vllm_calib.data.spool import Spool
@@ -29,7 +27,8 @@ from vllm_calib.planning.stages import Streamed, choose
 
 
 class Engines:
-    def __init__(self, spool: Spool, asked: StreamLayers, scratch: Path) -> None:
+    def __init__(self, spool: Spool, asked: StreamLayers, scratch: Path, progress: bool) -> None:
+        self.progress = progress
         self.spool, self.asked, self.scratch = spool, asked, scratch
         self.live: Calibrator | None = None
         self.device: Device | None = None
@@ -62,7 +61,8 @@ class Engines:
 
     @contextmanager
     def _at_the_last_stage(self, launch: Launch, streamed: Streamed) -> Iterator[EngineFeed]:
-        print(f"{launch.model}: {streamed}", file=sys.stderr)
+        if self.progress:
+            print(f"{launch.model}: {streamed}", file=sys.stderr)
         if streamed.disk_bytes > (free := shutil.disk_usage(self.scratch).free):
             raise CalibError(
                 f"the hidden states take {size(streamed.disk_bytes)}, and {self.scratch.parent} "
@@ -74,18 +74,15 @@ class Engines:
                 feed, last = EngineFeed(engine), stages.count - 1
                 walk = StageWalk(feed, stages, [len(prompt.ids) for prompt in self.spool])
                 total = self.spool.tokens * last
-                with tqdm(total=total, unit="tok", smoothing=0, disable=not last) as bar:
+                with tqdm(
+                    total=total, unit="tok", smoothing=0, disable=not (last and self.progress)
+                ) as bar:
                     for stage in range(last):
                         bar.set_description(stages.label(stage))
                         walk.open(stage)
-                        self._pass(walk, feed, bar)
+                        for read in walk.passing(self.spool):
+                            bar.update(stage * self.spool.tokens + read - bar.n)
                         walk.leave(walk.written())
                 walk.open(last)
                 yield feed
                 walk.written()
-
-    def _pass(self, walk: StageWalk, feed: EngineFeed, bar: tqdm) -> None:
-        prompts = ((prompt, "", None) for prompt in self.spool)
-        for first in range(0, self.spool.count, CHUNK_SIZE):
-            for number, _ in feed.read(islice(prompts, CHUNK_SIZE), first):
-                bar.update(walk.lengths[number])

@@ -57,7 +57,7 @@ class Worker:
     def statistics(self) -> dict[str, int]:
         """All but covariance."""
         setup, found = self.setup, Counter[str]()
-        lengths: dict[Axis, int] = {"domain": MAX_DOMAINS, "token": setup.step_tokens, "prompt": 0}
+        lengths: dict[Axis, int] = {"token": setup.step_tokens, "prompt": 0}
         lengths["slot"] = self.options.output_reservoir_cap
         for site in sites_of(self.layers, self.hidden, self.is_last, setup.tensors, self.owners):
             for name in setup.settings.capture:
@@ -65,7 +65,9 @@ class Worker:
                     continue
                 for field in (f for f in DECLARED[name].fields.values() if not f.derive):
                     copies = 2 if site.source == "router" and "sink" not in field.axes else 1
-                    found[name] += copies * field.size(lengths | site.lengths, setup.value_bytes)
+                    sizes = lengths | site.lengths
+                    sizes["domain"] = 1 if "partner" in field.axes else MAX_DOMAINS
+                    found[name] += copies * field.size(sizes, setup.value_bytes)
         return dict(found)
 
     def covariance(self, growth: int = 1) -> list[int]:

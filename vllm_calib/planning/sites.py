@@ -12,11 +12,18 @@ class Site(NamedTuple):
     source: Source
     experts: int
     width: int
+    partners: int = 0
 
     @property
     def lengths(self) -> dict[Axis, int]:
         triangle = self.width * (self.width + 1) // 2
-        return {"sink": 2, "expert": self.experts, "column": self.width, "triangle": triangle}
+        return {
+            "sink": 2,
+            "expert": self.experts,
+            "partner": self.partners,
+            "column": self.width,
+            "triangle": triangle,
+        }
 
 
 def sites_of(
@@ -34,7 +41,7 @@ def sites_of(
             yield Site("inputs", owned, experts.inputs)
             yield Site("inputs", owned, experts.width)
             yield Site("expert inputs", owned, experts.inputs)
-            yield Site("expert outputs", owned, experts.inputs)
+            yield Site("expert outputs", owned, experts.inputs, experts.number)
             yield Site("block outputs", 1, hidden)
     if has_head:
         yield Site("inputs", 1, ceil(hidden / tensors))

@@ -9,10 +9,11 @@ from vllm_calib.config.defaults import COVARIANCE_SHARES, GIB
 from vllm_calib.config.registry import COVARIANCE, STATISTICS, reads_experts
 from vllm_calib.config.streaming import StreamLayers
 from vllm_calib.errors import CalibError
-from vllm_calib.models.config import stored_quantization
+from vllm_calib.models.config import Config, stored_quantization
 from vllm_calib.models.families import FAMILIES
 from vllm_calib.models.quantized import not_expandable
 from vllm_calib.models.shape import Shape
+from vllm_calib.planning import solving
 from vllm_calib.planning.fit import CUDA_CONTEXT, Fit, fit, size
 from vllm_calib.planning.memory import Worker
 from vllm_calib.planning.setup import Setup, workers_of
@@ -47,6 +48,9 @@ class Streamed:
     hidden_bytes: int
     hidden_place: str
     quantization: dict[str, Any] | None
+    keeps_inputs_on_device: bool = False
+    """For `compress`: those of the experts."""
+    solver_room: int = 0
 
     @property
     def disk_bytes(self) -> int:
@@ -97,6 +101,20 @@ def choose(
     return found if len(found.bounds) > 2 else None
 
 
+def for_solving(setup: Setup, asked: StreamLayers, tokens: int, first: int = 0) -> Streamed:
+    """The stages of `compress`, which always has some. With `off`, all layers are one."""
+    if workers_of(setup.given) > 1:
+        raise CalibError("compress runs on one device: leave out vLLM's parallel sizes")
+    if obstacle := _obstacle(setup, False):
+        raise CalibError(f"cannot compress the model: {obstacle}")
+    shape, layers = setup.shape, range(len(setup.shape.layers))
+    shares_cache = any(shape.family.cache_owner(Config(shape.config), n) != n for n in layers)
+    each = (
+        len(layers) if asked == "off" or shares_cache else None if asked == "auto" else int(asked)
+    )
+    return _streamed(setup, "each is solved on the device", each, tokens, first, solves=True)
+
+
 def expands(setup: Setup) -> dict[str, Any] | None:
     """The quantization_config, if a stage would expand the weights. FP8 stays, where it runs."""
     stored = stored_quantization(setup.shape.config) or None
@@ -134,7 +152,10 @@ def _obstacle(setup: Setup, generates: bool) -> str | None:
     return not_expandable(stored) if expands(setup) else None
 
 
-def _streamed(setup: Setup, why: str, each: int | None, tokens: int, first: int) -> Streamed:
+def _streamed(
+    setup: Setup, why: str, each: int | None, tokens: int, first: int, solves: bool = False
+) -> Streamed:
+    is_packed = bool(stored_quantization(setup.shape.config))
     if quantization := expands(setup):
         setup = replace(setup, is_expanded=True)
     setup = replace(setup, given=setup.given | {"enforce_eager": True})
@@ -154,6 +175,17 @@ def _streamed(setup: Setup, why: str, each: int | None, tokens: int, first: int)
         sum(layer.covariance()) * (COVARIANCE in setup.settings.capture) for layer in layers
     ]
     plain = [w + cache + sum(x.statistics().values()) for w, x in zip(weights, layers, strict=True)]
+    gathered, inputs, on_device = [0] * len(layers), [0] * len(layers), True
+    if solves:  # the solver takes the memory of the stage's weights
+        shapes = [setup.shape.layers[index] for index in indices]
+        needs = zip(map(solving.least_solver_bytes, shapes), weights, strict=True)
+        working = max(working, *(need - own * (not is_packed) for need, own in needs))
+        gathered = list(map(solving.covariance_bytes, shapes))
+        inputs = [solving.input_bytes(setup, layer, tokens) for layer in shapes]
+        most = max(map(sum, zip(plain, gathered, inputs, strict=True)))
+        on_device = not device.is_gpu or most <= budget - outside.weights() - working
+        gathered = [own + kept * on_device for own, kept in zip(gathered, inputs, strict=True)]
+        plain = [own + more for own, more in zip(plain, gathered, strict=True)]
     share = COVARIANCE_SHARES[device.is_gpu]
     costs = [own + round(c / share) for own, c in zip(plain, covariances, strict=True)]
 
@@ -161,6 +193,10 @@ def _streamed(setup: Setup, why: str, each: int | None, tokens: int, first: int)
     room, fault = budget - outside.weights() - working, None
     if each is None:
         spans = split_evenly(costs, max(room, *costs))
+        if solves:
+            limits = split_evenly([1] * len(layers), solving.STAGE_LAYERS if on_device else 1)
+            if max(sum(costs[span]) for span in limits) <= max(room, *costs):
+                spans = limits
         if asked:
             spans = max(spans, split_evenly(covariances, max(asked, *covariances)), key=len)
     else:
@@ -174,6 +210,8 @@ def _streamed(setup: Setup, why: str, each: int | None, tokens: int, first: int)
         )
     elif 0 < asked < max(covariances):
         fault = f"covariance needs {size(max(covariances))} for one layer, and has {size(asked)}"
+    elif not on_device and max(sum(inputs[s]) for s in spans) > psutil.virtual_memory().available:
+        fault = f"the experts' inputs take {size(max(inputs))} a layer, which no memory here holds"
     width = setup.shape.hidden * (1 if adds_residual(setup.shape) else 2)
     hidden_bytes, place = tokens * width * setup.value_bytes, "on disk"
     if device.is_gpu and hidden_bytes <= room - max(sizes):
@@ -184,10 +222,13 @@ def _streamed(setup: Setup, why: str, each: int | None, tokens: int, first: int)
         place = "in host memory"
     worker = Worker(setup, 0, indices[largest])
     statistics = worker.statistics() | {COVARIANCE: sum(covariances[largest])}
-    held = cache * len(worker.layers)
+    held, working = cache * len(worker.layers), working + sum(gathered[largest])
     cache_tokens = cache_bytes * setup.context // max(everything.sequence_cache(), 1)
     memory = Fit(budget, worker.weights(), statistics, working, held, cache_tokens, 1, fault)
     bounds = [first, *(first + span.stop for span in spans)]
+    freed = max(spare, 0) + min(sum(weights[span]) for span in spans) - max(weights) * is_packed
+    solver = on_device, min(max(freed, 0), solving.BATCH_BYTES[device.is_gpu])
+    hidden = hidden_bytes, place
     return Streamed(
-        why, setup, bounds, memory, max(spare, 0), cache_bytes, hidden_bytes, place, quantization
+        why, setup, bounds, memory, max(spare, 0), cache_bytes, *hidden, quantization, *solver
     )

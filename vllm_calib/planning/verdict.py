@@ -5,12 +5,14 @@ import sys
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from vllm_calib.config.recipe import Recipe
 from vllm_calib.config.registry import STATISTICS
 from vllm_calib.errors import CalibError
 from vllm_calib.planning.disk import disk_of
 from vllm_calib.planning.fit import fit, size
 from vllm_calib.planning.remedies import remedies
 from vllm_calib.planning.setup import Setup, workers_of
+from vllm_calib.planning.solving import result_bytes
 from vllm_calib.planning.stages import Streamed
 from vllm_calib.system import gpus
 
@@ -43,10 +45,17 @@ def of_stages(streamed: Streamed) -> Verdict:
     return Verdict("no" if is_sure else "maybe", fault)
 
 
+def _nearest(folder: Path) -> Path:
+    return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+
+
+def free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(_nearest(folder)).free
+
+
 def of_disk(setup: Setup, folder: Path, stored: int = 0, hidden: int = 0) -> Verdict:
     """`stored` bytes of the run are there already. Streaming adds `hidden` states."""
-    folder = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    disk, free = disk_of(setup), shutil.disk_usage(folder).free + stored
+    disk, free, folder = disk_of(setup), free_bytes(folder) + stored, _nearest(folder)
     if (peak := disk.peak + hidden) <= free:
         return Verdict("yes")
     is_sure = hidden > free or (not setup.doubt and disk.least + hidden > free)
@@ -60,6 +69,18 @@ def of_disk(setup: Setup, folder: Path, stored: int = 0, hidden: int = 0) -> Ver
         advice.append(f"--capture {','.join(small)}")
     cause = f"its files take up to {size(peak)}, and {folder} has {size(free)} free"
     return Verdict("no" if is_sure else "maybe", cause, tuple(advice))
+
+
+def of_solving(streamed: Streamed, recipe: Recipe, free: int | None) -> list[Verdict]:
+    """For `compress`, with so many bytes of disk."""
+    found, needed = (
+        [of_stages(streamed)],
+        result_bytes(streamed.setup, recipe) + streamed.disk_bytes,
+    )
+    if free is not None and needed > free:
+        cause = f"its files take up to {size(needed)}, and the disk has {size(free)} free"
+        found.append(Verdict("no", cause, ("--out on a larger disk",)))
+    return found
 
 
 def of_gpus(setup: Setup) -> Verdict:
@@ -79,8 +100,12 @@ def require_fit(
     verdicts = [of_disk(setup, folder, stored, streamed.disk_bytes if streamed else 0)]
     if is_here:
         verdicts.append(of_stages(streamed) if streamed else of_memory(setup, generates))
+    act_on(verdicts, bool(setup.doubt))
+
+
+def act_on(verdicts: list[Verdict], is_rough: bool) -> None:
     for verdict in verdicts:
         if verdict.fits == "no":
             raise CalibError(str(verdict))
-        if verdict.fits == "maybe" and not setup.doubt:
+        if verdict.fits == "maybe" and not is_rough:
             print(f"Warning: {verdict}", file=sys.stderr)

@@ -1,18 +1,29 @@
 """Is this enough data? How far the two halves of a run agree. See docs/calibrate/reports.md."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from vllm_calib.compression.expert_choice import own_counts
 from vllm_calib.errors import CalibError
 from vllm_calib.models.sites import layer_of
-from vllm_calib.reports.experts import RATIO, Absent, by_layer, is_of_experts, pruned, require
+from vllm_calib.reports.experts import (
+    RATIO,
+    Absent,
+    by_layer,
+    criterion,
+    is_of_experts,
+    pruned,
+    require,
+)
 from vllm_calib.store.halves import Half, both_halves, first_half
 from vllm_calib.store.run import Fields, Run
 
 MOST_DIFFERENCE = 0.2
 """For nine matrices in ten. The whole run's own error is about half of its halves' difference."""
 LEAST_AGREEMENT = 0.9
+RATIOS = RATIO, 0.5
 FEWEST_REMOVED = 8
 """Fewer could agree by chance."""
 
@@ -53,31 +64,42 @@ class Halves:
             "enough": worst <= MOST_DIFFERENCE,
             # Sampling noise falls with the root of the tokens.
             "data_factor": (worst / MOST_DIFFERENCE) ** 2,
+            "tokens_needed": round(self.run.tokens * (worst / MOST_DIFFERENCE) ** 2),
             "kinds": kinds,
             "sites": sites,
         }
 
     def pruning(self) -> dict[str, Any]:
-        require(self.run, "reap-scores")
-        first, whole = self.first.statistics["reap-scores"], self.run.statistic("reap-scores")
+        """At the first ratio, with all of them in `ratios`."""
+        by, name = criterion(self.run)
+        first, whole = self.first.statistics[name], self.run.statistic(name)
         pairs = {site: both_halves(whole[site], first[site]) for site in whole}
-        halves = [pruned(self.run, {site: pairs[site][i] for site in pairs}) for i in (0, 1)]
-        layers, shared, total = [], 0, 0
+        halves = [{site: pairs[site][i] for site in pairs} for i in (0, 1)]
+        found = [self._at(ratio, whole, halves) for ratio in RATIOS]
+        brief = [{key: one[key] for key in one if key != "layers"} for one in found]
+        return found[0] | {"by": by, "ratios": brief}
+
+    def _at(
+        self, ratio: float, whole: Mapping[str, Fields], halves: list[dict[str, Fields]]
+    ) -> dict[str, Any]:
+        choices, layers, shared, total = [pruned(self.run, ratio, h) for h in halves], [], 0, 0
         for (layer, choice), fields in zip(
-            pruned(self.run, whole).items(), by_layer(whole).values(), strict=True
+            pruned(self.run, ratio, whole).items(), by_layer(whole).values(), strict=True
         ):
-            removed = [half[layer].removed for half in halves]
+            removed = [half[layer].removed for half in choices]
             layers.append({"layer": layer, "removed": choice.removed, "by_halves": removed})
             # Both halves remove an expert that neither has seen, which proves nothing.
-            reached = set(np.flatnonzero(fields["counts"].any(0)).tolist())
+            reached = set(np.flatnonzero(own_counts(fields).any(0)).tolist())
             one, other = map(reached.intersection, removed)
             shared, total = shared + 2 * len(one & other), total + len(one) + len(other)
         if total < 2 * FEWEST_REMOVED:
             raise Absent(f"a half would remove under {FEWEST_REMOVED} experts that have tokens")
+        factor = ((1 - shared / total) / (1 - LEAST_AGREEMENT)) ** 2
         return {
             "enough": shared / total >= LEAST_AGREEMENT,
             "agreement": shared / total,
-            "ratio": RATIO,
+            "ratio": ratio,
+            "tokens_needed": round(self.run.tokens * factor),
             "layers": layers,
         }
 

@@ -1,7 +1,13 @@
 """The parts of a report, which the terminal and the page each show in their own way."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from vllm_calib.models.sites import layer_of
+
+EXPERTS = "Layer", "Expert"
 
 
 @dataclass
@@ -28,15 +34,48 @@ class HeatMap:
 
 
 @dataclass
+class Plot:
+    title: str
+    axes: tuple[str, str]
+    """What goes across, and what goes up."""
+    across: list[float]
+    lines: dict[str, list[float]]
+    """By their names. The first is drawn boldest."""
+    units: tuple[str, str]
+
+
+@dataclass
+class Exhibit:
+    """A picture, and the table that belongs beside it."""
+
+    picture: HeatMap | Plot | None = None
+    table: Table | None = None
+
+
+@dataclass
 class Section:
     title: str
     lines: list[str] = field(default_factory=list)
     verdicts: list[tuple[bool, str]] = field(default_factory=list)
     """Whether each is good news."""
-    maps: list[HeatMap] = field(default_factory=list)
-    tables: list[Table] = field(default_factory=list)
+    exhibits: list[Exhibit] = field(default_factory=list)
+
+    def show(self, picture: HeatMap | Plot | None, table: Table | None = None) -> None:
+        """A table without rows is left out."""
+        if picture or (table and table.rows):
+            self.exhibits.append(Exhibit(picture, table if table and table.rows else None))
 
 
 def printable(name: object) -> str:
     """A user's text with escapes for whatever would move a cursor, or turn the text around."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(name))
+
+
+def site_map(title: str, values: Mapping[str, Any], unit: str) -> HeatMap:
+    """A row for each kind of site in the layers."""
+    layers = list(range(max(map(layer_of, values)) + 1))
+    rows: dict[str, list[Any]] = {}
+    for site in sorted(site for site in values if layer_of(site) >= 0):
+        kind = printable(re.split(r"\.\d+\.", site, maxsplit=1)[1])
+        rows.setdefault(kind, [None] * len(layers))[layer_of(site)] = values[site]
+    return HeatMap(title, ("Input of", "Layer"), list(rows), list(rows.values()), unit)

@@ -42,24 +42,37 @@ def expert_counts(run: Run) -> dict[int, np.ndarray]:
     small = [name for name, entry in STATISTICS.items() if name in held and not entry.large]
     if not small:
         return {}
-    sites = run.statistic("routing-stats" if "routing-stats" in small else small[0])
+    sites = run.statistic(name := "routing-stats" if "routing-stats" in small else small[0])
     return {
-        layer: fields["counts"].reshape(-1, fields["counts"].shape[-1]).sum(0)
+        layer: _tokens(name, fields)
         for layer, fields in by_layer({s: sites[s] for s in filter(is_of_experts, sites)}).items()
     }
 
 
-def pruned(run: Run, reap: Mapping[str, Fields] | None = None) -> dict[int, expert_choice.Choice]:
+def _tokens(name: str, fields: Fields) -> np.ndarray:
+    counts = expert_choice.own_counts(fields) if name == expert_choice.PAIRS else fields["counts"]
+    return counts.reshape(-1, counts.shape[-1]).sum(0)
+
+
+def criterion(run: Run) -> tuple[str, str]:
+    """That of `prune`, and its statistic."""
+    by = expert_choice.default_criterion(run)
+    return by, require(run, expert_choice.statistic_for(run, by))
+
+
+def pruned(
+    run: Run, ratio: float = RATIO, sites: Mapping[str, Fields] | None = None
+) -> dict[int, expert_choice.Choice]:
     """What `prune` would choose, or would with these sums in place of the run's."""
-    require(run, "reap-scores")
+    by, name = criterion(run)
     if (groups := run.facts.model.expert_groups) is None:
         raise Absent("an earlier release made the run, and did not record the router's groups")
     weights = expert_choice.domain_weights(run, {})
     outlying = expert_choice.outliers(run) if "per-expert-max" in run.facts.statistics else {}
     choices = {}
-    for site, fields in (reap or run.statistic("reap-scores")).items():
-        score = expert_choice.saliency(fields, weights)
-        kept = expert_choice.kept_count(len(score), RATIO, groups)
+    for site, fields in (sites or run.statistic(name)).items():
+        score = expert_choice.score(by, fields, weights)
+        kept = expert_choice.kept_count(len(score), ratio, groups)
         protected = outlying.get(site, np.zeros(len(score)))
         choices[site] = expert_choice.choose(score, protected, kept, groups)
     return by_layer(choices)

@@ -8,11 +8,21 @@ import numpy as np
 from vllm_calib.compression import expert_choice
 from vllm_calib.models.sites import layer_of
 from vllm_calib.reports import agreement
-from vllm_calib.reports.experts import NO_EXPERTS, Absent, by_layer, expert_counts, pruned, require
+from vllm_calib.reports.experts import (
+    NO_EXPERTS,
+    Absent,
+    by_layer,
+    criterion,
+    expert_counts,
+    pruned,
+    require,
+)
 from vllm_calib.store.run import Run
 
 STARVED = 100
 """With fewer tokens, the mean square of even a Gaussian channel is uncertain by over 14%."""
+
+EIGHTHS = range(1, 7)
 
 Found = dict[str, Any]
 
@@ -34,6 +44,7 @@ def findings(run: Run) -> Found:
         "halves": part(halves.facts, False),
         "imatrix_agreement": part(halves.imatrix, False),
         "pruning_agreement": part(halves.pruning),
+        "pruning_loss": part(lambda: _pruning_loss(run)),
         "expert_tokens": part(lambda: _tokens(run, counts)),
         "balance": part(lambda: _balance(counts)),
         "saliency": part(lambda: _saliency(run)),
@@ -102,6 +113,35 @@ def _saliency(run: Run) -> Found:
     require(run, "reap-scores")
     scores = by_layer(expert_choice.scores(run, "reap", expert_choice.domain_weights(run, {}), 0))
     return {"layers": [{"layer": layer, "scores": row.tolist()} for layer, row in scores.items()]}
+
+
+def _pruning_loss(run: Run) -> Found:
+    """At each ratio, the mean over the layers of the share of their output that would go."""
+    (by, name), domains = criterion(run), run.facts.domains
+    sites = run.statistic(name)
+    sums = {layer: fields["sums"] for layer, fields in by_layer(sites).items()}
+    removed: dict[float, dict[int, list[int]]] = {}
+    for eighths in EIGHTHS:
+        choices = pruned(run, eighths / 8, sites)
+        first = next(iter(choices.values()))
+        if first.removed and len(first.kept) >= expert_choice.top_k(run):
+            ratio = len(first.removed) / (len(first.removed) + len(first.kept))
+            removed[ratio] = {layer: choice.removed for layer, choice in choices.items()}
+    if not removed:
+        raise Absent("the router needs nearly all of its experts")
+
+    def losses(rows: slice) -> list[float]:
+        own = {layer: array[rows].sum(0) for layer, array in sums.items()}
+        shares = ([expert_choice.lost_share(own[n], at[n]) for n in own] for at in removed.values())
+        return [float(np.mean(each)) for each in shares]
+
+    seen = [(index, domain) for index, domain in enumerate(domains) if domain.tokens]
+    return {
+        "by": by,
+        "ratios": list(removed),
+        "losses": losses(slice(None)),
+        "domains": [d.stored() | {"losses": losses(slice(i, i + 1))} for i, d in seen],
+    }
 
 
 def _input_outliers(run: Run) -> Found:

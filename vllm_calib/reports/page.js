@@ -2,6 +2,7 @@
 "use strict";
 
 const RAMP = [[222, 236, 247], [140, 190, 222], [49, 122, 184], [8, 38, 92]];
+const COLOURS = ["#1c2128", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];
 const tip = document.getElementById("tip");
 
 function make(tag, className, ...children) {
@@ -52,7 +53,7 @@ function labels(className, names, cell, room, dimension) {
   const spans = names
     .filter((_, index) => index % step === 0)
     .map((name) => styled(make("span", "", name), { [dimension]: `${cell * step}px` }));
-  return styled(make("div", className, ...spans), { [dimension]: `${cell * names.length}px` });
+  return styled(make("div", className, ...spans), { [dimension]: `${cell * step * spans.length}px` });
 }
 
 function heatMap(map) {
@@ -103,7 +104,7 @@ function heatMap(map) {
   const plot = [
     styled(labels("rows", map.rows, down, 16, "height"), { lineHeight: `${Math.max(down, 12)}px` }),
     canvas,
-    make("div", "axis", `${hasNames ? "" : `${map.axes[0]} ↑ `}${map.axes[1]} →`),
+    make("div", "axis", `${hasNames ? "" : `${map.axes[0]} ↓ `}${map.axes[1]} →`),
     labels("columns", columns, across, 26, "width"),
   ];
   return make(
@@ -115,10 +116,63 @@ function heatMap(map) {
   );
 }
 
+function drawn(tag, attributes, ...children) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children);
+  return element;
+}
+
+// Round numbers from 0 to the first that reaches `most`.
+function ticks(most) {
+  const power = 10 ** Math.floor(Math.log10(most / 5 || 1));
+  const step = power * [1, 2, 5, 10].find((factor) => power * factor * 6 >= most);
+  return Array.from({ length: Math.max(Math.ceil(most / step), 1) + 1 }, (_, index) => index * step);
+}
+
+function linePlot({ title, axes, across, lines, units }) {
+  const [width, height, left, top, right, bottom] = [520, 270, 48, 22, 20, 38];
+  const [xs, ys] = [ticks(Math.max(...across, 5)), ticks(Math.max(...Object.values(lines).flat()))];
+  const x = (value) => left + (value / xs.at(-1)) * (width - left - right);
+  const y = (value) => height - bottom - (value / ys.at(-1)) * (height - top - bottom);
+  const text = (at, up, anchor, words) => drawn("text", { x: at, y: up, "text-anchor": anchor }, words);
+  const curves = Object.entries(lines).map(([name, values], index) =>
+    drawn(
+      "g",
+      { stroke: COLOURS[index], fill: COLOURS[index], "stroke-width": index ? 1.2 : 2.5 },
+      drawn("polyline", { fill: "none", points: values.map((v, i) => `${x(across[i])},${y(v)}`).join(" ") }),
+      ...values.map((value, i) => {
+        const said = `${name}, ${axes[0].toLowerCase()} ${shown(across[i])}${units[0]}: ${shown(value)}${units[1]}`;
+        return drawn("circle", { cx: x(across[i]), cy: y(value), r: 1.5 }, drawn("title", {}, said));
+      }),
+    ),
+  );
+  const picture = drawn(
+    "svg",
+    { width, height, role: "img", "aria-label": title },
+    ...ys.map((value) => drawn("line", { x1: left, x2: width - right, y1: y(value), y2: y(value) })),
+    ...ys.map((value) => text(left - 6, y(value) + 4, "end", shown(value) + units[1])),
+    ...xs.map((value) => text(x(value), height - bottom + 16, "middle", shown(value) + units[0])),
+    text(0, 11, "start", axes[1]),
+    text(width - right, height - 4, "end", axes[0]),
+    ...curves.reverse(),
+  );
+  const keys = Object.keys(lines).flatMap((name, index) => [
+    styled(make("i", ""), { background: COLOURS[index] }),
+    make("span", "", name),
+  ]);
+  return make("figure", "lines", make("figcaption", "", title), make("div", "legend", ...keys), picture);
+}
+
 function table({ columns, rows }) {
   const line = (tag, cells) => make("tr", "", ...cells.map((cell) => make(tag, "", cell)));
   const body = make("tbody", "", ...rows.map((row) => line("td", row)));
   return make("div", "table", make("table", "", make("thead", "", line("th", columns)), body));
+}
+
+function exhibit({ picture, table: rows }) {
+  const parts = [picture && (picture.lines ? linePlot : heatMap)(picture), rows && table(rows)];
+  return make("div", "exhibit", ...parts.filter(Boolean));
 }
 
 document.querySelector("main").append(
@@ -129,7 +183,7 @@ document.querySelector("main").append(
       make(index ? "h2" : "h1", "", section.title),
       ...section.verdicts.map(([good, text]) => make("p", `verdict ${good ? "yes" : "no"}`, text)),
       ...section.lines.map((line) => make("p", "", line)),
-      make("div", "exhibits", ...section.maps.map(heatMap), ...section.tables.map(table)),
+      make("div", "exhibits", ...section.exhibits.map(exhibit)),
     ),
   ),
 );

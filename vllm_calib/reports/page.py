@@ -5,10 +5,24 @@ import hashlib
 import html
 import json
 from importlib.resources import files
+from pathlib import Path
 from string import Template
 
+from vllm_calib.errors import CalibError
 from vllm_calib.reports.document import Section
 from vllm_calib.reports.terminal import as_text
+from vllm_calib.system.atomic import atomic, refuse_existing
+
+
+def check_target(out: Path) -> None:
+    if out.suffix != ".html":
+        raise CalibError("--out must end in .html; --json prints to standard output")
+    refuse_existing(out)
+
+
+def write_page(sections: list[Section], out: Path) -> None:
+    with atomic(out) as draft:
+        draft.write_text(page(sections), "utf-8")
 
 
 def page(sections: list[Section]) -> str:

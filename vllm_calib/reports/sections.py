@@ -1,19 +1,16 @@
 """From findings to words, tables and heat maps. Users' names enter through `printable`."""
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from statistics import fmean, median
-from typing import Any
 
 from vllm_calib.compression.expert_choice import OUTLYING
-from vllm_calib.models.sites import layer_of
-from vllm_calib.reports.agreement import LEAST_AGREEMENT, MOST_DIFFERENCE
-from vllm_calib.reports.document import HeatMap, Section, Table, printable
-from vllm_calib.reports.experts import NO_EXPERTS, RATIO, is_of_experts
+from vllm_calib.reports import sufficiency
+from vllm_calib.reports.document import EXPERTS, HeatMap, Plot, Section, Table, printable, site_map
+from vllm_calib.reports.experts import NO_EXPERTS, RATIO
 from vllm_calib.reports.findings import Found
 
 LISTED_SITES = 20
-EXPERTS = "Layer", "Expert"
+PLOTTED_DOMAINS = 6
 
 
 def sections(found: Found) -> list[Section]:
@@ -46,7 +43,7 @@ def _heading(run: Found) -> Section:
     if sources := run["sources"]:
         lines.append(f"Merged from {len(sources)} runs. Each token counts as often as its weight.")
         rows = [[printable(s["name"]), f"{s['tokens']:,}", f"{s['weight']:,}"] for s in sources]
-        section.tables.append(Table(["Data", "Tokens", "Weight"], rows))
+        section.show(None, Table(["Data", "Tokens", "Weight"], rows))
     if len(domains := [domain for domain in run["domains"] if domain["tokens"]]) > 1:
         shares = (
             f"{printable(domain['name'])} {domain['tokens'] / run['tokens']:.0%}"
@@ -57,71 +54,19 @@ def _heading(run: Found) -> Section:
     return section
 
 
-def _halves(section: Section, halves: Found, _: Found) -> None:
-    how = "Each has one of every two neighbouring prompts."
-    if not halves["interleaved"]:
-        how = (
-            "A run that generates is split into its earlier and its later tokens, so sorted data "
-            "makes them differ more."
-        )
-    section.lines += [
-        "This compares two halves of the run, of {:,} and {:,} tokens. {}".format(
-            *halves["tokens"], how
-        ),
-        "Agreement means that more of the same data would change little. It cannot tell whether "
-        "the data is like what the model will see.",
-    ]
-
-
-def _imatrix(section: Section, part: Found, _: Found) -> None:
-    worst = max((kind["ninth_decile"] for kind in part["kinds"].values()), default=0)
-    text = (
-        f"Imatrix: {'yes' if part['enough'] else 'no'}. In nine matrices of ten the halves differ "
-        f"by up to {worst:.1%}, and the aim is {MOST_DIFFERENCE:.0%}."
+def _loss(section: Section, part: Found, _: Found) -> None:
+    section.lines.append(
+        f"The share of a layer's routed output that `prune --by {part['by']}` would remove, on "
+        "average. It ranks ratios and domains, and is no perplexity: `compare` measures that."
     )
-    if not part["enough"]:
-        text += f" That takes roughly {_rough(part['data_factor'])} times the tokens, or more."
-    section.verdicts.append((part["enough"], text))
-    rows = [
-        [
-            name.title(),
-            f"{kind['matrices']:,}",
-            f"{kind['median']:.1%}",
-            f"{kind['ninth_decile']:.1%}",
-        ]
-        for name, kind in part["kinds"].items()
-    ]
-    section.tables.append(
-        Table(["Inputs", "Matrices", "Median difference", "9 in 10 within"], rows)
-    )
-
-    title, sites = "Imatrix: difference between the halves", part["sites"]
-    percent = {s: [None if v is None else 100 * v for v in sites[s]] for s in sites}
-    layers: dict[int, list[Any]] = {}
-    for site in filter(is_of_experts, sites):  # of an expert's two inputs, the worse
-        pairs = zip(layers.get(layer_of(site), percent[site]), percent[site], strict=True)
-        layers[layer_of(site)] = [max(pair, key=lambda value: value or 0) for pair in pairs]
-    if layers:
-        section.maps.append(HeatMap(title, EXPERTS, list(layers), list(layers.values()), "%"))
-    else:
-        section.maps.append(_site_map(title, {site: percent[site][0] for site in sites}, "%"))
-
-
-def _pruning(section: Section, part: Found, found: Found) -> None:
-    text = (
-        f"Pruning {RATIO:.0%}: {'yes' if part['enough'] else 'no'}. Of the experts that one half "
-        f"would remove, the other would remove {part['agreement']:.1%}. The aim is "
-        f"{LEAST_AGREEMENT:.0%}, and chance gives {RATIO:.0%}."
-    )
-    section.verdicts.append((part["enough"], text))
-    pairs = [[set(half) for half in layer["by_halves"]] for layer in part["layers"]]
-    heat_map = _saliency_map(f"Experts that pruning {RATIO:.0%} would remove", found["saliency"])
-    heat_map.scale = None
-    heat_map.marks = {
-        "by both halves": ("agreed", [sorted(one & other) for one, other in pairs]),
-        "by one half only": ("warning", [sorted(one ^ other) for one, other in pairs]),
-    }
-    section.maps.append(heat_map)
+    domains = sorted(part["domains"], key=lambda domain: -fmean(domain["losses"]))
+    named = [("All the data", part["losses"])]
+    named += [(f"In {printable(d['name'])}", d["losses"]) for d in domains if len(domains) > 1]
+    ratios, title = part["ratios"], "Predicted loss" + ", with the worst domains" * (len(named) > 1)
+    lines = {name: [100 * loss for loss in losses] for name, losses in named[: 1 + PLOTTED_DOMAINS]}
+    plot = Plot(title, ("Experts removed", "Loss"), [100 * r for r in ratios], lines, ("%", "%"))
+    rows = [[name, *(f"{loss:.1%}" for loss in losses)] for name, losses in named]
+    section.show(plot, Table(["Experts removed", *(f"{ratio:.0%}" for ratio in ratios)], rows))
 
 
 def _tokens(section: Section, part: Found, _: Found) -> None:
@@ -135,7 +80,7 @@ def _tokens(section: Section, part: Found, _: Found) -> None:
     )
     marks = {"unreached": ("bad", unreached), "starved": ("warning", starved)}
     numbers, tokens = ([layer[key] for layer in layers] for key in ("layer", "tokens"))
-    section.maps.append(HeatMap("Tokens", EXPERTS, numbers, tokens, " tokens", marks=marks))
+    heat_map = HeatMap("Tokens", EXPERTS, numbers, tokens, " tokens", marks=marks)
     rows = [
         [
             str(layer["layer"]),
@@ -145,8 +90,7 @@ def _tokens(section: Section, part: Found, _: Found) -> None:
         for layer in sorted(layers, key=lambda one: (-len(one["unreached"]), -len(one["starved"])))
         if layer["unreached"] or layer["starved"]
     ]
-    if rows:
-        section.tables.append(Table(["Layer", "Unreached", "Starved (tokens)"], rows))
+    section.show(heat_map, Table(["Layer", "Unreached", "Starved (tokens)"], rows))
 
 
 def _balance(section: Section, part: Found, _: Found) -> None:
@@ -166,7 +110,17 @@ def _balance(section: Section, part: Found, _: Found) -> None:
         for layer in layers
     ]
     columns = ["Layer", "Busiest expert", "Times an even share", "Effective experts"]
-    section.tables.append(Table(columns, rows))
+    numbers, loads = (
+        [one[key] for one in part["layers"]] for key in ("layer", "busiest_over_mean")
+    )
+    lines, units = (
+        {"Busiest expert": loads, "Even": [1] * len(loads)},
+        ("", "\N{MULTIPLICATION SIGN}"),
+    )
+    plot = Plot(
+        "The busiest expert's load", ("Layer", "Times an even share"), numbers, lines, units
+    )
+    section.show(plot, Table(columns, rows))
 
 
 def _saliency(section: Section, part: Found, _: Found) -> None:
@@ -178,15 +132,14 @@ def _saliency(section: Section, part: Found, _: Found) -> None:
         if value
     ]
     section.lines.append(
-        "An expert's mean of routing weight times output norm. Pruning removes each layer's "
-        "lowest. These stand out most:"
+        "An expert's mean of routing weight times output norm, by which `prune --by reap` "
+        "chooses. These stand out most:"
     )
     rows = [
         [str(layer), str(expert), f"{score:.3g}", f"{value:,.1f}"]
         for value, layer, expert, score in sorted(cells, reverse=True)[:LISTED_SITES]
     ]
-    section.maps.append(heat_map)
-    section.tables.append(Table(["Layer", "Expert", "Saliency", "Times the median"], rows))
+    section.show(heat_map, Table(["Layer", "Expert", "Saliency", "Times the median"], rows))
 
 
 def _saliency_map(title: str, saliency: Found) -> HeatMap:
@@ -213,10 +166,10 @@ def _input_outliers(section: Section, part: Found, _: Found) -> None:
         ]
         for site in part["sites"][:LISTED_SITES]
     ]
-    section.tables.append(Table(["Input of", "Expert", "Channel", "Largest", "Times median"], rows))
+    table = Table(["Input of", "Expert", "Channel", "Largest", "Times median"], rows)
     ratios = {site["site"]: site["over_median"] for site in part["sites"]}
     title = "Largest channel, relative to the median one"
-    section.maps.append(_site_map(title, ratios, "\N{MULTIPLICATION SIGN}"))
+    section.show(site_map(title, ratios, "\N{MULTIPLICATION SIGN}"), table)
 
 
 def _expert_outliers(section: Section, part: Found, _: Found) -> None:
@@ -225,8 +178,7 @@ def _expert_outliers(section: Section, part: Found, _: Found) -> None:
         f"which pruning protects: {len(part['experts']):,}."
     )
     rows = [[str(e["layer"]), str(e["expert"]), f"{e['largest']:,.1f}"] for e in part["experts"]]
-    if rows:
-        section.tables.append(Table(["Layer", "Protected expert", "Largest output"], rows))
+    section.show(None, Table(["Layer", "Protected expert", "Largest output"], rows))
 
 
 def _domains(section: Section, part: Found, _: Found) -> None:
@@ -243,33 +195,19 @@ def _domains(section: Section, part: Found, _: Found) -> None:
             table.rows[-1].append(f"{domain['routed_to_pruned']:.1%}")
     if domains[0]["routed_to_pruned"] is not None:
         table.columns.append(f"Routed to the pruned {RATIO:.0%}")
-    section.tables.append(table)
     values = [[100 * distance for distance in domain["distances"]] for domain in domains]
     title, axes = "Distance from the rest of the data", ("Domain", "Layer")
-    section.maps.append(HeatMap(title, axes, names, values, "%", "linear", part["layers"]))
-
-
-def _site_map(title: str, values: Mapping[str, Any], unit: str) -> HeatMap:
-    """A row for each kind of site in the layers."""
-    layers = list(range(max(map(layer_of, values)) + 1))
-    rows: dict[str, list[Any]] = {}
-    for site in sorted(site for site in values if layer_of(site) >= 0):
-        kind = printable(re.split(r"\.\d+\.", site, maxsplit=1)[1])
-        rows.setdefault(kind, [None] * len(layers))[layer_of(site)] = values[site]
-    return HeatMap(title, ("Input of", "Layer"), list(rows), list(rows.values()), unit)
-
-
-def _rough(factor: float) -> str:
-    return f"{factor:.1f}" if factor < 10 else f"{float(f'{factor:.2g}'):.0f}"
+    section.show(HeatMap(title, axes, names, values, "%", "linear", part["layers"]), table)
 
 
 # For each finding of a section: what is missing without it, and its writer.
 SECTIONS: dict[str, dict[str, tuple[str, Callable[[Section, Found, Found], None]]]] = {
     "Is this enough data?": {
-        "halves": ("measure", _halves),
-        "imatrix_agreement": ("measure for the imatrix", _imatrix),
-        "pruning_agreement": ("measure for pruning", _pruning),
+        "halves": ("measure", sufficiency.halves),
+        "imatrix_agreement": ("measure for the imatrix", sufficiency.imatrix),
+        "pruning_agreement": ("measure for pruning", sufficiency.pruning),
     },
+    "What pruning would lose": {"pruning_loss": ("prediction", _loss)},
     "Tokens of each expert": {"expert_tokens": ("counts", _tokens)},
     "REAP saliency": {"saliency": ("scores", _saliency)},
     "Load balance": {"balance": ("counts", _balance)},

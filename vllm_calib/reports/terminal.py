@@ -1,4 +1,4 @@
-"""A report as text. It has no heat maps, and only the top of each table."""
+"""A report as text. It has no pictures, and only the top of each table."""
 
 import textwrap
 import unicodedata
@@ -18,7 +18,7 @@ def as_text(sections: list[Section]) -> str:
             lines += textwrap.wrap(
                 line, WIDTH, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
             )
-        for table in section.tables:
+        for table in filter(None, (exhibit.table for exhibit in section.exhibits)):
             lines += _table(table)
         blocks.append("\n".join(lines))
     return "\n\n".join(blocks)

@@ -6,8 +6,13 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Literal
 
-Axis = Literal["domain", "sink", "expert", "column", "triangle", "slot", "token", "prompt"]
-"""A dense site has one expert. Along `sink`, index 1 is for each sequence's first token."""
+Axis = Literal[
+    "domain", "sink", "expert", "partner", "column", "triangle", "slot", "token", "prompt"
+]
+"""A dense site has one expert. Along `sink`, index 1 is for each sequence's first token.
+
+`partner` is a second expert, of which each worker has all. Such a field's domains come as needed.
+"""
 Source = Literal["inputs", "cache", "router", "expert inputs", "expert outputs", "block outputs"]
 """`inputs` are those of every matrix product, and `cache` is the keys and values."""
 BYTES = {"int64": 8, "float64": 8, "float32": 4}

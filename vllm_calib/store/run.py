@@ -13,7 +13,8 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from vllm_calib.errors import CalibError, one_line
+from vllm_calib.config.registry import STATISTICS
+from vllm_calib.errors import CalibError, one_line, suggestion
 from vllm_calib.models.sites import by_site
 from vllm_calib.store.layout import Layout
 from vllm_calib.store.manifest import File, Manifest, Parts
@@ -55,6 +56,8 @@ class Run:
         A small statistic comes as a dict. A large one reads a site each time that it is asked for.
         """
         entry = self.facts.statistics.get(name)
+        if entry is None and name not in STATISTICS:
+            raise CalibError(f"{name!r} is no statistic.{suggestion(name, STATISTICS)}")
         if entry is None:
             raise CalibError(f"{self.path} has no {name}: it needs a run with --capture {name}")
         if isinstance(entry, Parts):

@@ -71,3 +71,5 @@ def assert_halves(folder, trace, first):
         checks.worst = 0.0
         checks.imatrix(found["imatrix"])
         checks.by_domain(found["reap-scores"], sums=saliency, counts=count)
+        if "expert-pairs" in run.manifest["statistics"]:
+            checks.expert_pairs(found["expert-pairs"])

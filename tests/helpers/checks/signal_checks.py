@@ -13,6 +13,7 @@ SWITCHES = {
     for name in [
         "imatrix",
         "reap-scores",
+        "expert-pairs",
         "routing-stats",
         "router-logits-stats",
         "per-expert-max",
@@ -73,6 +74,14 @@ def row_errors(found, expected):
     assert found.shape == expected.shape
     sizes = np.linalg.norm(expected, axis=-1)
     return np.linalg.norm(found - expected, axis=-1) / np.maximum(sizes, 1e-300)
+
+
+def dense_saliencies(layer):
+    """[token, expert]: whether it was chosen, and its routing weight times its output's norm."""
+    chosen, a = np.zeros(layer.logits.shape, np.int64), np.zeros(layer.logits.shape)
+    np.put_along_axis(chosen, layer.ids, 1, 1)
+    np.put_along_axis(a, layer.ids, layer.applied * np.linalg.norm(layer.f, axis=2), 1)
+    return chosen, a
 
 
 class Checks:
@@ -153,6 +162,14 @@ class Checks:
         payload = self.sidecar("reap_scores", "reap_scores", "token_counts")
         self.each(payload.reap_scores, self.table(mean(saliency)), torch.float32)
         self.each(payload.token_counts, self.table(count))
+
+    def expert_pairs(self, sites):
+        assert sorted(sites) == sorted(self.trace.moe)
+        for site, layer in self.trace.moe.items():
+            chosen, a = dense_saliencies(layer)
+            assert sorted(sites[site]) == ["counts", "sums"]
+            self.each(sites[site]["counts"], [chosen[t].T @ chosen[t] for t in self.domains])
+            self.each(sites[site]["sums"], [a[t].T @ a[t] for t in self.domains])
 
     def per_expert_max(self, sites):
         def largest(layer, pairs):

@@ -40,7 +40,10 @@ def launches():
     def record(kernel, *arguments, grid, warmup, **keywords):
         found.append((kernel, dict(zip(kernel.arg_names, arguments, strict=False)) | keywords))
 
-    files = TESTS / "kernels/test_kernels.py", TESTS / "helpers/kernel_cases/epilogue_cases.py"
+    files = (
+        *TESTS.glob("kernels/test_*kernels.py"),
+        TESTS / "helpers/kernel_cases/epilogue_cases.py",
+    )
     with patch.object(JITFunction, "run", record):
         # With CI set, pytest would take minutes to explain a failed comparison of long lists.
         words = "--assert=plain", "--tb=no", "--no-summary", "-qq", "-p", "no:cacheprovider"
@@ -60,7 +63,11 @@ def likest_a_model(found):
         )
 
     return {
-        (kernel, *(name for name, value in given.items() if value is not None)): (kernel, given)
+        (
+            kernel,
+            *(name for name, value in given.items() if value is not None),
+            given.get("FORMAT"),
+        ): (kernel, given)
         for kernel, given in sorted(found, key=likeness)
     }.values()
 

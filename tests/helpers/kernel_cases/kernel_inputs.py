@@ -1,5 +1,7 @@
 """Awkward inputs for the kernels: on the GPU if there is one, or else for the interpreter."""
 
+from importlib import import_module
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,12 @@ DEVICE = "cuda" if HAS_GPU else "cpu"
 # Triton's interpreter gets bfloat16 wrong without a word.
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 DOMAINS = 3
+
+
+def both(name):
+    module = import_module(f"vllm_calib.kernels.{name}")
+    twins = [getattr(module, f"{name}_{kind}") for kind in ("triton", "torch")]
+    return pytest.mark.parametrize("kernel", twins)
 
 
 def row_mask(rows):

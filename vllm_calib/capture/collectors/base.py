@@ -30,6 +30,9 @@ class Collector:
         self.sites: dict[str, Site] = {}
         """Those of which this worker has a share."""
 
+    def expect_domains(self, domains: int) -> None:
+        """Runs before any row has so many domains."""
+
     def begin_step(self, step: Step) -> None:
         """Runs on the host before each real forward pass, with the mask set."""
 

@@ -1,6 +1,7 @@
 """Load a stage's decoder layers into the model, and take them out again."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm_calib.capture.overrides import early_exit
 from vllm_calib.config.streaming import Stages
 from vllm_calib.errors import CalibError
+from vllm_calib.models.plain_weights import Origin, PlainWeights
 from vllm_calib.models.quantized.expand import expanded
 from vllm_calib.models.sites import layer_of
 from vllm_calib.models.tensor_reader import Entry, TensorReader, entries_of
@@ -29,7 +31,10 @@ class Layers:
     def __init__(self, loader: Any, config: Any, plan: Stages) -> None:
         self.loader, self.config, self.plan = loader, config, plan
         self.device = torch.empty(0, device=config.device_config.device).device
-        self.reader = TensorReader(pinned=self.device.type == "cuda")
+        self.weights = PlainWeights(Origin(**plan.origin), self.device) if plan.origin else None
+        self.reader = (
+            self.weights.reader if self.weights else TensorReader(self.device.type == "cuda")
+        )
         self.entries = defaultdict[int, list[Entry]](list)
         self.loaded = range(0)
         self.derived: list[Tensor] = []
@@ -39,19 +44,21 @@ class Layers:
         """vLLM calls this once the model is built. It loads what is outside the layers."""
         self.model: Any = model
         vars(model)["calib_layers"] = self
-        self.stack = _stack_of(model, model_config.architecture)
+        self.stack = _stack_of(model, model_config.architecture, self.plan.count)
         self.waiting = dict(enumerate(self.stack.layers))
         for index in self.waiting:
             self._take_out(index)
-        if not isinstance(self.loader, DummyModelLoader):
+        entries: Iterable[Entry] = self.weights.entries.values() if self.weights else ()
+        if not (self.weights or isinstance(self.loader, DummyModelLoader)):
             name, revision = model_config.model, model_config.revision
             _, files, is_safetensors = self.loader._prepare_weights(
                 name, None, revision, True, None
             )
             if not is_safetensors:
                 raise CalibError(f"only safetensors files can be streamed, and {name} has none")
-            for entry in entries_of(files):
-                self.entries[layer_of(f".{entry.name}")].append(entry)
+            entries = entries_of(files)
+        for entry in entries:
+            self.entries[layer_of(f".{entry.name}")].append(entry)
         head: Any = getattr(model, "lm_head", None)
         embedding = [w for name, w in model.named_parameters() if "embed_tokens" in name]
         matrices = [*embedding, *(head.parameters() if head is not None else ())]
@@ -60,7 +67,7 @@ class Layers:
         self._fill(model, self.entries[OUTSIDE], matrices)
 
     def load(self, stage: int) -> None:
-        self._unload()
+        self.unload()
         self.loaded = indices = self.plan.layers(stage)
         layers, matrices = nn.ModuleList(self.waiting.pop(index) for index in indices), []
         for index, layer in zip(indices, layers, strict=True):
@@ -83,14 +90,14 @@ class Layers:
         if stage + 1 < self.plan.count:
             self.reader.warm(self._entries_of(stage + 1))
 
-    def _unload(self) -> None:
+    def unload(self) -> None:
         """vLLM keeps the modules, by their names, so their tensors are emptied."""
         for index in self.loaded:
             self.derived += self.stack.layers[index].parameters()
             self._take_out(index)
         for tensor in self.derived:
             tensor.untyped_storage().resize_(0)
-        self.derived = []
+        self.derived, self.loaded = [], range(0)
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -105,10 +112,14 @@ class Layers:
         if isinstance(self.loader, DummyModelLoader):
             self.loader.load_weights(modules, self.config.model_config)
             return
-        weights = self.reader.read(entries)
+        weights, names = self.reader.read(entries), [entry.name for entry in entries]
+        if self.weights and (cutter := self.weights.cutter):
+            weights, names = (
+                self.weights.cut(entries),
+                list(filter(None, map(cutter.name_of, names))),
+            )
         if stored := self.plan.quantization:
-            names, dtype = (entry.name for entry in entries), self.config.model_config.dtype
-            weights = expanded(names, weights, stored, dtype, self.device)
+            weights = expanded(names, weights, stored, self.config.model_config.dtype, self.device)
         model_utils._model_to_pp_missing_layer_names.clear()
         filled, wanted = self.model.load_weights(weights) or (), set(map(id, matrices))
         for name, weight in self.model.named_parameters():
@@ -116,7 +127,7 @@ class Layers:
                 raise CalibError(f"the checkpoint has no tensor for {name}")
 
 
-def _stack_of(model: nn.Module, architecture: str) -> Any:
+def _stack_of(model: nn.Module, architecture: str, stages: int) -> Any:
     """The module that runs the decoder layers from its start_layer to its end_layer."""
     found = [
         module
@@ -127,7 +138,7 @@ def _stack_of(model: nn.Module, architecture: str) -> Any:
     ]
     if not supports_pp(model) or len(found) != 1:
         raise CalibError(f"{architecture} cannot be streamed: vLLM has no pipeline stages for it")
-    for module in model.modules():
+    for module in model.modules() if stages > 1 else ():
         if getattr(module, "kv_sharing_target_layer_name", None) or getattr(module, "skip_topk", 0):
             raise CalibError(f"{architecture} cannot be streamed: its layers share their attention")
     return found[0]

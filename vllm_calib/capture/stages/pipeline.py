@@ -25,6 +25,8 @@ class Pipeline:
         self.layers, self.stage = runner.model.calib_layers, 0
         self.caches: list[tuple[Tensor, set[int]]] = []
         """The KV cache's memory, and the stages that use each tensor."""
+        self.writer: Any = None
+        """That of `compress`."""
         self.dtype = runner.model_config.dtype
         empty = runner.model.make_empty_intermediate_tensors(1, self.dtype, runner.device).tensors
         self.adds_residual = plan.adds_residual and RESIDUAL in empty
@@ -61,7 +63,8 @@ class Pipeline:
 
     def forward(self, **inputs: Any) -> Tensor:
         """For a real step. A dummy run takes the loaded layers for the whole model."""
-        places, is_first = self.states.places(self.runner), self.layers.loaded.start == 0
+        self.places = places = self.states.places(self.runner)
+        is_first = self.layers.loaded.start == 0
         if not is_first:
             inputs["intermediate_tensors"] = self._unpacked(self.states.read(places))
         with _as_stage(is_first, self.is_last):

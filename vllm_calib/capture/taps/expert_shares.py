@@ -33,11 +33,11 @@ class ExpertShares:
         self.by_block: Tensor | None = None
         """Rows by the ids in topk_ids and in block_experts. The last entry is -1, for no row."""
 
+        # With data parallelism, vLLM shards the experts over those ranks too.
+        self.group = get_ep_group() if parallel.dp_size > 1 else get_tp_group()
         if self.is_partial:
             self.owned = Share(Span.part(experts, parallel.tp_rank, parallel.tp_size))
             self.by_id = self.by_block = _rows_of(self.owned.experts)
-            # With data parallelism, vLLM shards the experts over those ranks too.
-            self.group = get_ep_group() if parallel.dp_size > 1 else get_tp_group()
         elif layer.expert_map is not None:
             self.slots = _span_of(layer.expert_map)
             self.by_id = _rows_of(self.slots)
@@ -48,6 +48,12 @@ class ExpertShares:
                 self.by_block = self.by_id.new_full((self.slots.length + 1,), -1)
         computed = Share(Span.whole(experts)) if self.is_partial else self.owned
         self.computed = computed._replace(columns=columns)
+
+    def logical(self, ids: Tensor) -> Tensor:
+        """Each expert's number in the model, from vLLM's for its slot."""
+        if self.logical_ids is None:
+            return ids
+        return self.logical_ids[ids.long().clamp(0, len(self.logical_ids) - 1)]
 
     def routed(self, routing: Routing) -> Routing:
         """With the rows of the owned experts in place of vLLM's ids, and -1 for the others."""

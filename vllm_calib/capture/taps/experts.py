@@ -12,6 +12,7 @@ from vllm_calib.config.defaults import MAX_DOMAINS
 from vllm_calib.errors import CalibError
 from vllm_calib.kernels import choice_sum, expert_column_totals, output_totals, router_totals
 from vllm_calib.kernels.expert_epilogue import Epilogue
+from vllm_calib.kernels.pair_totals import Pairs, PairTotals
 from vllm_calib.kernels.routing import Routing
 from vllm_calib.store.shares import Share
 
@@ -50,6 +51,7 @@ class ExpertOutputTap(Tap):
         super().__init__(site, rows, (MAX_DOMAINS, share.experts.length), share, top_k)
         self.requests: list[Callable[[Routing], dict[str, Tensor]]] = []
         """Called before the GEMM. Each returns more fields for the epilogue."""
+        self.pairs: PairTotals | None = None
 
     @property
     def used(self) -> bool:
@@ -66,12 +68,27 @@ class ExpertOutputTap(Tap):
             fields |= request(routing)
         return Epilogue(**fields)
 
-    def add(self, epilogue: Epilogue, routing: Routing, products: Tensor, total: Tensor) -> None:
+    def add(
+        self,
+        epilogue: Epilogue,
+        routing: Routing,
+        products: Tensor,
+        total: Tensor,
+        paired: Pairs | None,
+    ) -> None:
         """Also adds up each token's products, in the same launch."""
         if self.adds:
             kernels, rows = output_totals, self.rows
             add = kernels.output_totals_triton if total.is_cuda else kernels.output_totals_torch
-            add(epilogue, routing, rows.mask, rows.domains, (products, total), **self.totals)
+            add(
+                epilogue,
+                routing,
+                rows.mask,
+                rows.domains,
+                (products, total),
+                paired=paired,
+                **self.totals,
+            )
         elif total.is_cuda:
             choice_sum.choice_sum_triton(products, total)
         else:

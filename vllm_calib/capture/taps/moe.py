@@ -19,6 +19,7 @@ from vllm_calib.config.defaults import MAX_DOMAINS
 from vllm_calib.kernels import stored_epilogue
 from vllm_calib.kernels.expert_epilogue import Epilogue
 from vllm_calib.kernels.gated_epilogue import LARGEST_BLOCK, GatedEpilogue
+from vllm_calib.kernels.pair_totals import Pairs
 from vllm_calib.kernels.routing import Routing
 
 
@@ -169,9 +170,19 @@ class MoeTaps:
                 kernels.stored_epilogue_triton if whole.is_cuda else kernels.stored_epilogue_torch
             )
             finish(epilogue, whole.flatten(0, 1))
-        self.output.add(epilogue, routing, products, total)
+        self.output.add(epilogue, routing, products, total, self._pairs(ended, epilogue))
         for read in self.output.readers:
             read(total, epilogue, routing)
+
+    def _pairs(self, ended: ExpertPass, epilogue: Epilogue) -> Pairs | None:
+        if (totals := self.output.pairs) is None:
+            return None
+        squares, ids = epilogue.partial_squares, ended.routing.topk_ids.flatten()
+        if squares is None:  # this worker owns no expert
+            squares = ids.new_zeros((1, len(ids)), dtype=torch.float32)
+        if not self.has_all_experts:  # each worker has made only its own experts' outputs
+            squares = self.shares.group.all_reduce(torch.where(ids >= 0, squares.sum(0), 0)[None])
+        return Pairs(totals, squares, self.shares.logical(ended.given.topk_ids))
 
     def _gathered(self, x: Tensor) -> Tensor:
         """As vLLM has gathered the quantized rows."""

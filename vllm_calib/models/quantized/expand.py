@@ -63,6 +63,25 @@ def expanded(
                 yield f"{module}.weight", _matrix(parts, stored).to(dtype)
 
 
+def expanded_shapes(
+    shapes: Mapping[str, list[int]], dtypes: Mapping[str, torch.dtype], stored: dict[str, Any]
+) -> dict[str, list[int]]:
+    """Of the matrices that `expanded` gives. For a weight_shape, `shapes` has its content."""
+    found: dict[str, list[int]] = {}
+    for name, shape in shapes.items():
+        module, part = split_name(name)
+        if part == "qweight":
+            each, is_awq = 32 // stored["bits"], stored["quant_method"].lower() == "awq"
+            shape = [shape[1] * each, shape[0]] if is_awq else [shape[1], shape[0] * each]
+        elif part in ("weight", "weight_packed") and dtypes[name] == torch.uint8:
+            shape = [*shape[:-1], 2 * shape[-1]]
+        elif part not in ("weight", "weight_shape"):
+            found |= {} if part in PARTS | UNUSED else {name: shape}
+            continue
+        found[f"{module}.weight"] = shape
+    return found
+
+
 def _matrix(parts: Parts, stored: dict[str, Any]) -> Tensor:
     if "qweight" in parts:
         return _gptq_or_awq(parts, stored)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm_calib.config.defaults import CHUNK_SIZE, TEXT_WINDOW
 from vllm_calib.config.generation import Generation
 from vllm_calib.config.options import Options, require_at_least
 from vllm_calib.config.registry import checkpoint_flag
@@ -20,14 +21,14 @@ class Job:
     model: str
     source: Source
     layout: Layout
-    selection: Selection
-    options: Options
-    generation: Generation
-    chunk_size: int
-    text_window: int
-    progress: bool
-    resume: bool
-    engine_args: dict[str, Any]
+    selection: Selection = field(default_factory=lambda: Selection.parse(None))
+    options: Options = field(default_factory=Options)
+    generation: Generation = field(default_factory=Generation)
+    chunk_size: int = CHUNK_SIZE
+    text_window: int = TEXT_WINDOW
+    progress: bool = True
+    resume: bool = False
+    engine_args: dict[str, Any] = field(default_factory=dict)
     engine_flags: Sequence[str] = ()
     """More engine arguments. Parsing them imports vLLM, so that waits for the quick checks."""
     checkpoint_every: dict[str, int | None] = field(default_factory=dict)

@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from vllm_calib.config.defaults import UNFILTERED_KEY
 from vllm_calib.config.options import require_at_least
 from vllm_calib.config.settings import Settings
 from vllm_calib.config.streaming import StreamLayers
@@ -18,11 +17,11 @@ from vllm_calib.engine.feed import EngineFeed, Feed
 from vllm_calib.engine.flags import parse_engine_flags
 from vllm_calib.engine.launch import (
     Launch,
-    marked,
     prepare_launch,
     reasoning_config,
     require_platform,
     sized_arguments,
+    unfiltered,
 )
 from vllm_calib.engine.stages import setup_of
 from vllm_calib.engine.start import driven
@@ -30,7 +29,7 @@ from vllm_calib.errors import CalibError
 from vllm_calib.passes.prompts import Tokenized
 from vllm_calib.passes.run import identity
 from vllm_calib.passes.run.job import Job
-from vllm_calib.passes.run.reading import read_prompts
+from vllm_calib.passes.run.reading import read_prompts, selection_of
 from vllm_calib.passes.run.trace_rows import think_tags
 from vllm_calib.planning.stages import Streamed, choose
 from vllm_calib.planning.verdict import require_fit
@@ -75,7 +74,9 @@ def refuse_finished(job: Job, settings: Settings | None) -> None:
 def prepare(job: Job, data: Data) -> Prepared:
     engine_args = job.engine_args | parse_engine_flags(job.engine_flags)
     may_stream = job.stream_layers != "off" and not job.generation.max_new_tokens
-    launch, config = prepare_launch(job.model, engine_args, job.selection, job.options, may_stream)
+    launch, config = prepare_launch(
+        job.model, engine_args, selection_of(job), job.options, may_stream
+    )
     if job.longest_context and "max_model_len" not in engine_args:
         config.max_model_len = min(config.max_model_len, job.longest_context)
     settings, generation = launch.settings, job.generation
@@ -119,7 +120,7 @@ def planned(
             streamed = choose(setup, asked, new_tokens > 0, spool.tokens, first)
         require_fit(setup, streamed, job.layout.folder, new_tokens > 0, is_here)
     if job.generation.top_p == 1:
-        arguments = marked(arguments, UNFILTERED_KEY)
+        arguments = unfiltered(arguments)
     return replace(prepared.launch, arguments=arguments), streamed
 
 

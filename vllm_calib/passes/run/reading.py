@@ -1,4 +1,4 @@
-"""Read a run's data. One that goes on gets the rules and the date that it began with."""
+"""A run's data. One that goes on gets the statistics, rules and date that it began with."""
 
 import sys
 from contextlib import suppress
@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vllm_calib.config.settings import Selection
 from vllm_calib.data.files import FIRST_READING, READING, Data
 from vllm_calib.errors import CalibError
 from vllm_calib.passes.prompts import Tokenized, tokenized
@@ -27,6 +28,14 @@ def read_data(job: Job) -> Data:
             raise CalibError(f"a later release began {begun[1].parent}: upgrade vllm-calib")
     answers = job.source.answers and not job.generation.max_new_tokens
     return Data(replace(job.source, answers=answers, reading=reading))
+
+
+def selection_of(job: Job) -> Selection:
+    """A statistic that has become a default since the run began is not added halfway."""
+    asked = job.selection
+    if (begun := _begun(job)) and "expert-pairs" not in begun[0].statistics:
+        return Selection(asked.named, asked.if_possible - {"expert-pairs"})
+    return asked
 
 
 def read_prompts(job: Job, data: Data, config: Any) -> Tokenized:

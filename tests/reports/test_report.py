@@ -9,6 +9,7 @@ import pytest
 import safetensors.numpy
 
 from helpers.checks.half_checks import picked
+from helpers.checks.signal_checks import dense_saliencies
 from helpers.model_outputs import PROMPTS, command
 from helpers.oracles import signal_oracle
 from helpers.processes import TESTS, write_jsonl
@@ -128,6 +129,18 @@ def test_the_figures_equal_the_oracle(small, tiny, report, tmp_path):
         distance = found["domain_routing"]["domains"][0]["distances"][index]
         assert distance == pytest.approx(abs(np.subtract(*shares)).sum() / 2)
 
+    curve, shares = found["pruning_loss"], []
+    for layer, choice in zip(trace.moe.values(), pruned, strict=True):
+        a = dense_saliencies(layer)[1]
+        lost, whole = a[:, choice["removed"]].sum(1), a.sum(1)
+        shares.append(
+            [np.linalg.norm(lost[t]) / np.linalg.norm(whole[t]) for t in (first | ~first, hostile)]
+        )
+    assert curve["by"] == "pairs" and curve["ratios"] == [n / 8 for n in range(1, 7)]
+    at_a_quarter = [curve["losses"][1], curve["domains"][0]["losses"][1]]
+    assert at_a_quarter == pytest.approx(np.mean(shares, 0), rel=1e-4)
+    assert [one["ratio"] for one in found["pruning_agreement"]["ratios"]] == [0.25, 0.5]
+
     outliers = {row["site"]: row for row in found["input_outliers"]["sites"]}
     for site, x in trace.linear.items():
         expected = [difference(x, first | ~first)]
@@ -153,7 +166,7 @@ def test_a_large_page_is_readable(browser, report, tmp_path):
 
     page = opened(browser, tmp_path / "page.html")
     assert page.inner_text("h1").startswith("</script><img src=x")
-    assert page.locator(".verdict.yes").count() == 2
+    assert page.locator(".verdict.yes").count() == 3
     canvas = page.get_by_role("img", name="Tokens", exact=True)
     box = canvas.bounding_box()
     across, down = box["width"] / EXPERTS, box["height"] / len(LAYERS)
@@ -172,6 +185,7 @@ def test_users_text_stays_text(browser, small, report, tmp_path):
     page = opened(browser, tmp_path / "page.html")
     assert page.locator("h2").all_inner_texts() == [
         "Is this enough data?",
+        "What pruning would lose",
         "Tokens of each expert",
         "REAP saliency",
         "Load balance",
@@ -180,6 +194,11 @@ def test_users_text_stays_text(browser, small, report, tmp_path):
     ]
     assert "</script><img src=x onerror='window.hacked=1'>$data\\x1b" in page.inner_text("main")
     assert "<b>.jsonl" in page.inner_text("main")
+    loss, load = (page.locator(".exhibit:has(svg)").nth(index) for index in (0, 1))
+    assert loss.locator("polyline").count() == 3 and "In 散文" in loss.locator("table").inner_text()
+    assert "Busiest expert" in load.locator("table").inner_text()
+    is_cut = "all => all.filter(e => e.scrollWidth > e.clientWidth).map(e => e.textContent)"
+    assert all("script" in name for name in page.locator(".rows span").evaluate_all(is_cut))
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,12 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from gguf import GGUFReader
 from safetensors.torch import load_file, save_file
 
 from helpers.checkpoint_forms import as_fp8
+from helpers.checks.fp8_checks import correlation
+from helpers.checks.signal_checks import dense_saliencies
 from helpers.model_outputs import (
     DOMAINS,
     PROMPTS,
@@ -54,6 +57,55 @@ def test_the_least_salient_go(runs, tiny, tmp_path):
             assert choice["removed"] == sorted(np.argsort(scores)[:4])
 
 
+def test_by_default_each_next_expert_adds_least_to_what_the_tokens_lose(runs, tiny, tmp_path):
+    for name, groups in ("qwen3_moe", 1), ("deepseek_v3", 4):
+        trace = signal_oracle.trace(tiny(name), PROMPTS, DOMAINS)
+        layers = pruned(runs(name), tmp_path / name, "--domain-weight", "code=3", ratio=0.5)
+        totals = pruned(runs(name), tmp_path / f"{name}-total", "--by", "total", ratio=0.5)
+        for index, layer in zip(layers, trace.moe.values(), strict=True):
+            a, gone = dense_saliencies(layer)[1], []
+            weights, group = np.where(trace.domain == "code", 3, 1), np.arange(16) // (16 // groups)
+            for _ in range(8):
+                has_room = [(group[gone] == group[e]).sum() < 8 // groups for e in range(16)]
+                left = [e for e in range(15, -1, -1) if e not in gone and has_room[e]]
+                losses = [weights @ a[:, [*gone, e]].sum(1) ** 2 for e in left]
+                gone.append(left[np.argmin(losses)])
+            assert layers[index]["removed"] == sorted(gone)
+            order = np.lexsort([-np.arange(16), a.sum(0), group]).reshape(groups, -1)
+            assert totals[index]["removed"] == sorted(order[:, : 8 // groups].ravel())
+
+
+def test_a_run_without_pair_sums_goes_by_totals_and_a_count_can_be_given(tiny, tmp_path):
+    run = calibrated(tiny("qwen3_moe"), tmp_path / "run", capture="reap-scores,per-expert-max")
+    assert command("prune", run, "--keep", 11, "--out", tmp_path / "out") == 0
+    record = json.loads((tmp_path / "out/pruning.json").read_text())
+    assert (record["by"], record["experts_after"]) == ("total", 11)
+
+
+def test_one_run_serves_the_pruned_model_too(runs, tiny, tmp_path):
+    run, out = runs("qwen3_moe"), tmp_path / "pruned"
+    layers = pruned(run, out)
+    whole, cut = (
+        {t.name: t.data for t in GGUFReader(folder / "calib.imatrix.gguf").tensors}
+        for folder in (run, out)
+    )
+    assert whole.keys() == cut.keys()
+    for name, values in whole.items():
+        kept = layers[int(name.split(".")[1])]["kept"] if "_exps" in name else slice(None)
+        np.testing.assert_array_equal(cut[name], values[kept])
+
+    assert command("export", "fp8", run, "--model", out, "--out", tmp_path / "fp8") == 0
+    layer = signal_oracle.trace(tiny("qwen3_moe"), PROMPTS, DOMAINS).moe[
+        "model.layers.1.mlp.experts"
+    ]
+    scale = tensors_of(tmp_path / "fp8")["model.layers.1.mlp.experts.11.up_proj.input_scale"]
+    assert float(scale) == pytest.approx(abs(layer.x).max() / 448, rel=1e-4)
+    with loaded(tmp_path / "fp8") as llm:
+        assert correlation(vllm_logprobs(llm), out) > 0.95
+    other = calibrated(tiny("qwen3_moe", 1), tmp_path / "other")
+    assert command("export", "fp8", other, "--model", out, "--out", tmp_path / "wrong") == 1
+
+
 def test_an_expert_with_outlying_outputs_stays(runs, tiny, tmp_path):
     rare = pruned(runs("qwen3_moe"), tmp_path / "before", "--by", "frequency")[2]["removed"][0]
     model = shutil.copytree(tiny("qwen3_moe"), tmp_path / "model")
@@ -63,6 +115,7 @@ def test_an_expert_with_outlying_outputs_stays(runs, tiny, tmp_path):
     run = calibrated(model, tmp_path / "run")
     layer = pruned(run, tmp_path / "kept", "--by", "frequency")[2]
     assert (layer["protected"], len(layer["kept"])) == ([rare], 12)
+    assert rare in pruned(run, tmp_path / "pairs", ratio=0.85)[2]["protected"]
     assert rare in pruned(run, tmp_path / "lost", "--by", "frequency", "--no-protect")[2]["removed"]
 
 
@@ -96,6 +149,7 @@ def test_refusals(runs, tiny, tmp_path, capfd):
     for words, cause in [
         ([bare], "needs a run with --capture reap-scores"),
         ([bare, "--by", "frequency"], "--capture per-expert-max, or --no-protect"),
+        ([bare, "--by", "pairs"], "needs a run with --capture expert-pairs"),
         ([run, "--ratio", 25], "between 0 and 1"),
         ([run, "--ratio", 0.01], "removes no expert"),
         ([run, "--ratio", 0.95], "leaves 1 experts, and the router needs 2"),

@@ -1,0 +1,107 @@
+"""From one layer's weights and inputs to its quantized tensors."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vllm_calib.capture.solving.inputs import Inputs
+from vllm_calib.compression.covariances import add_expert
+from vllm_calib.compression.gptq import solve
+from vllm_calib.compression.grids import Grid
+from vllm_calib.config.recipe import Recipe
+from vllm_calib.errors import CalibError
+from vllm_calib.kernels.levels import LARGEST
+from vllm_calib.models.targets import FIRST, SECOND, Unit
+from vllm_calib.planning.solving import solver_bytes
+
+
+class Layer:
+    """It replaces each quantized matrix of `tensors` with its parts."""
+
+    def __init__(
+        self, index: int, tensors: dict[str, Tensor], inputs: Inputs, grid: Grid, recipe: Recipe
+    ) -> None:
+        self.index, self.tensors, self.inputs = index, tensors, inputs
+        self.grid, self.recipe, self.device = grid, recipe, inputs.mask.device
+        self.losses: dict[str, Tensor] = {}
+        self.counts = Counter[str]()
+
+    def solve_dense(self, key: str, unit: Unit) -> None:
+        covariance = self.inputs.covariances.pop((self.index, key))[None]
+        tokens = torch.tensor([self.inputs.tokens], device=self.device)
+        self._solve(key, unit, [0], self._taken(unit, [0]), covariance, tokens)
+
+    def solve_experts(self, first: Unit, second: Unit, room: int) -> None:
+        """So many at a time as `room` bytes hold."""
+        kept, experts = self.inputs.experts.pop(self.index), len(first.parts)
+        choices = kept.choices.flatten()
+        tokens = self.inputs.taps[self.index, FIRST].totals["counts"]
+        if not torch.equal(torch.bincount(choices + 1, minlength=experts + 1)[1:], tokens):
+            raise CalibError(f"the experts of layer {self.index} did not keep all their tokens")
+        rows = (choices.argsort(stable=True) // kept.choices.shape[1]).split(tokens.tolist())
+        self.counts["experts without tokens"] += int((tokens == 0).sum())
+        self.counts["experts with few tokens"] += int(
+            ((tokens > 0) & (tokens < first.inputs)).sum()
+        )
+        each = solver_bytes(first.inputs, first.outputs) + 4 * second.inputs**2
+        for batch in torch.arange(experts).split(max(room // each, 1)):
+            some, weights = batch.tolist(), self._taken(first, batch.tolist())
+            sizes = ((len(some), unit.inputs, unit.inputs) for unit in (first, second))
+            outer, inner = (
+                torch.zeros(size, device=self.device, dtype=torch.float32) for size in sizes
+            )
+            for place, expert in enumerate(some):
+                matrix, totals = weights[place].to(kept.rows.dtype), (outer[place], inner[place])
+                add_expert(totals, kept.rows, rows[expert], matrix, kept.activation)
+            self._solve(FIRST, first, some, weights, outer, tokens[some])
+            del weights, outer, totals, matrix
+            self._solve(SECOND, second, some, self._taken(second, some), inner, tokens[some])
+
+    def _taken(self, unit: Unit, experts: Sequence[int]) -> Tensor:
+        """[matrix, output, input]"""
+        names = [name for expert in experts for name in unit.parts[expert]]
+        parts = [self.tensors.pop(name).to(self.device, non_blocking=True) for name in names]
+        return torch.cat(parts).view(len(experts), unit.outputs, unit.inputs)
+
+    def _solve(
+        self,
+        key: str,
+        unit: Unit,
+        experts: Sequence[int],
+        weights: Tensor,
+        covariances: Tensor,
+        tokens: Tensor,
+    ) -> None:
+        variances = covariances.diagonal(dim1=1, dim2=2)
+        if not (weights.isfinite().all() and variances.isfinite().all()):
+            raise CalibError(
+                f"{key} of layer {self.index} has NaN or infinity in its weights or inputs"
+            )
+        weights = weights.mT.to(torch.float32, memory_format=torch.contiguous_format)
+        solved = solve(weights, covariances, tokens, self.grid, self.recipe.method)
+        if not solved.losses.isfinite().all():
+            raise CalibError(f"the error of {key} in layer {self.index} is NaN or infinite")
+        self.losses[key] = self.losses.get(key, 0) + solved.losses.sum(0)
+        self.counts["dead channels"] += int((variances == 0)[tokens > 0].sum())
+        self.counts["singular covariances"] += int(solved.is_singular.sum())
+        self.counts["rows rounded plainly"] += int(solved.plain_rows.sum())
+
+        packed = {end: x.contiguous().cpu() for end, x in self.grid.packed(solved.rounded).items()}
+        global_scales = solved.rounded.global_scales.flatten(1).cpu()
+        # One for all experts, as some kernels have, so that an expert without tokens cannot set it.
+        largest_input = float(self.inputs.taps[self.index, key].totals["maxima"].max())
+        input_scale = LARGEST["e4m3"] * LARGEST["e2m1"] / (largest_input or 1)
+        for place, expert in enumerate(experts):
+            start = 0
+            for name, outputs in unit.parts[expert].items():
+                found = {end: x[place, start : start + outputs] for end, x in packed.items()}
+                if self.grid.number_format == "int4":
+                    found["weight_shape"] = torch.tensor([outputs, unit.inputs])
+                elif self.grid.number_format == "e2m1":
+                    found["weight_global_scale"] = global_scales[place].clone()
+                if self.recipe.scheme == "nvfp4":
+                    found["input_global_scale"] = torch.tensor([input_scale], dtype=torch.float32)
+                self.tensors |= {name.removesuffix("weight") + end: x for end, x in found.items()}
+                start += outputs

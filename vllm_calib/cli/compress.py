@@ -1,0 +1,53 @@
+"""The compress subcommand."""
+
+import argparse
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from vllm_calib.cli import command, flags
+from vllm_calib.errors import CalibError
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "compress",
+        help="write a quantized or pruned model that stock vLLM serves",
+        epilog="Any other flag after MODEL goes to vLLM, such as --gpu-memory-utilization.",
+        allow_abbrev=False,
+    )
+    parser.set_defaults(action=_compress, engine_flags=[])
+    parser.add_argument("model", metavar="MODEL", help="a folder, or a Hugging Face model id")
+    flags.add_data_flags(parser)
+    parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="a new folder")
+    flags.add_recipe_flags(parser)
+    parser.add_argument(
+        "--prune", type=float, metavar="RATIO", help="the share of experts to remove"
+    )
+    flags.add_stream_flag(parser)
+    parser.add_argument("--resume", action="store_true", help="go on after the last stage")
+    flags.add_verbose_flag(parser)
+    flags.add_hub_flags(parser)
+
+
+def _compress(arguments: argparse.Namespace) -> None:
+    from vllm_calib.store.draft import Draft
+
+    recipe, job = flags.recipe_of(arguments), flags.job_of(arguments)
+    command.prepare_for_engines()
+
+    from vllm_calib.engine import log
+    from vllm_calib.exports.prune import Pruning
+    from vllm_calib.passes.compress.main import compress_job
+
+    pruning = None if arguments.prune is None else Pruning(arguments.prune)
+    try:
+        with command.only_results_on_stdout(), log.kept(not arguments.verbose):
+            written = compress_job(job, arguments.out, recipe, pruning)
+    except (CalibError, KeyboardInterrupt) as error:
+        if Draft(arguments.out).has_progress and "resume" not in str(error):
+            line = shlex.join([*arguments.words, *["--resume"] * (not arguments.resume)])
+            print(f"To go on after the last stage:\n  {line}", file=sys.stderr)
+        raise
+    print(f"Wrote {arguments.out}", *written.lines, sep="\n")

@@ -1,0 +1,127 @@
+"""Keep vLLM's log in a file, away from our own lines, and find there why an engine failed."""
+
+import logging
+import os
+import re
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import IO
+
+from vllm_calib.errors import CalibError
+
+LOGGERS = ("vllm", "transformers", "huggingface_hub")
+RAISED = re.compile(r"\b((?:\w+\.)*[A-Z]\w*(?:Error|Exception)(?:: .+)?)$")
+SAYS_NOTHING = re.compile(r"Engine core init|EngineDeadError|WorkerProc init|cancelled|KeyboardInt")
+OF_THE_ENGINE = re.compile(
+    r"the engine (did not start.*Engine core init.*|died; see its log above)"
+)
+TICK_SECONDS = {True: 1, False: 30}
+"""By whether a terminal shows it."""
+
+
+class _Kept:
+    file: IO[str] | None = None
+    shows_progress = False
+
+
+@contextmanager
+def kept(wanted: bool = True, progress: bool = True) -> Iterator[None]:
+    """Whoever has set vLLM's log level wants to see its log."""
+    if not wanted or _Kept.file or "VLLM_LOGGING_LEVEL" in os.environ:
+        yield
+        return
+    descriptor, name = tempfile.mkstemp(".log", "vllm-calib-")
+    os.close(descriptor)
+    path = Path(name)
+    with path.open("a", buffering=1) as file, warnings.catch_warnings():
+        warnings.showwarning = lambda *told, **_: print(*told[:4], file=file)
+        _Kept.file, _Kept.shows_progress = file, progress
+        try:
+            yield
+        except CalibError as error:
+            if (better := explained(error)) is error:
+                raise
+            raise better from error
+        finally:
+            _Kept.file = None
+            _redirect_handlers(file, None)
+            if not path.stat().st_size:
+                path.unlink()
+
+
+@contextmanager
+def diverted() -> Iterator[None]:
+    """Around a call into vLLM. Processes that it starts go on writing to the log."""
+    if (file := _Kept.file) is None or sys.stderr is file:
+        yield
+        return
+    with ExitStack() as stack:
+        for number, stream in (1, sys.stdout), (2, sys.stderr):
+            stream.flush()
+            original = os.dup(number)
+            stack.callback(os.close, original)
+            stack.callback(os.dup2, original, number)
+            os.dup2(file.fileno(), number)
+        _redirect_handlers(None, file)
+        with redirect_stdout(file), redirect_stderr(file):
+            yield
+
+
+@contextmanager
+def ticking(phase: str) -> Iterator[None]:
+    """Show for how long a phase has lasted whose own progress is in the log."""
+    if _Kept.file is None or not _Kept.shows_progress:
+        yield
+        return
+    print(f"{phase}; its log is {_Kept.file.name}", file=sys.stderr)
+    terminal, ended, began = os.dup(2), threading.Event(), time.monotonic()
+
+    def tick() -> None:  # it takes no lock, which a fork could inherit
+        is_terminal = os.isatty(terminal)
+        with suppress(OSError):
+            while not ended.wait(TICK_SECONDS[is_terminal]):
+                line = f"{phase}: {time.monotonic() - began:.0f} s"
+                os.write(terminal, (line + ("\r" if is_terminal else "\n")).encode())
+        os.close(terminal)
+
+    threading.Thread(target=tick, name="calib-ticks", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+
+
+_streams: dict[logging.Handler, IO[str]] = {}
+"""What each handler wrote to before."""
+
+
+def _redirect_handlers(old: IO[str] | None, new: IO[str] | None) -> None:
+    """Into the file `new`, or out of the file `old`, which a library may have bound at import."""
+    for name in LOGGERS:
+        for handler in logging.getLogger(name).handlers:
+            if type(handler) is not logging.StreamHandler:
+                continue
+            if new is not None and handler.stream is not new:
+                _streams[handler], handler.stream = handler.stream, new
+            elif old is not None and handler.stream is old:
+                handler.stream = _streams.pop(handler, sys.stderr)
+                vars(handler).pop("flush", None)
+
+
+def explained(error: CalibError) -> CalibError:
+    """With the cause from the log, if vLLM has only said that its engine failed."""
+    if _Kept.file is None or not (match := OF_THE_ENGINE.search(str(error))):
+        return error
+    path = Path(_Kept.file.name)
+    lines = path.read_text(errors="replace").splitlines()
+    found = (RAISED.search(line) for line in lines if "WARNING" not in line and "INFO" not in line)
+    causes = [each[1] for each in found if each and not SAYS_NOTHING.search(each[1])]
+    cause = causes[-1] if causes else "it was killed, perhaps for want of memory"
+    what = "died" if match[1].startswith("died") else "did not start"
+    return CalibError(f"{str(error)[: match.start()]}the engine {what}: {cause} (see {path})")

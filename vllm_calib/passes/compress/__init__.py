@@ -1,0 +1,1 @@
+"""From a model to a smaller checkpoint, in one go."""

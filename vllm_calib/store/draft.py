@@ -1,0 +1,115 @@
+"""A compressed model that is not whole yet. It lies beside its target, in TARGET.partial."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from vllm_calib.errors import CalibError, one_line
+from vllm_calib.store.layout import Layout
+from vllm_calib.system.atomic import refuse_existing, sync, sync_one, writing
+
+VERSION = 1
+
+
+class LayerResult(Struct):
+    losses: dict[str, list[float]]
+    """By module: the squared error of its outputs, that of plain rounding, and their own size."""
+    fallbacks: dict[str, int]
+
+
+class State(Struct):
+    """After a stage."""
+
+    settings: dict[str, Any]
+    """All that decides the result, by what a message calls it."""
+    facts: dict[str, Any]
+    layers: dict[int, LayerResult] = {}
+    file_sizes: dict[str, int] = {}
+    checksum: int = 0
+    """Of the hidden states that the next stage reads."""
+    version: int = VERSION
+
+
+@dataclass(frozen=True)
+class Draft:
+    target: Path
+
+    @property
+    def folder(self) -> Path:
+        target = self.target.absolute()
+        return target.with_name(f"{target.name}.partial")
+
+    @property
+    def model(self) -> Path:
+        return self.folder / "model"
+
+    @property
+    def run(self) -> Layout:
+        """That from which experts are chosen."""
+        return Layout(self.folder / "run")
+
+    @property
+    def _state(self) -> Path:
+        return self.folder / "state.json"
+
+    @property
+    def has_progress(self) -> bool:
+        run = self.run
+        return any(
+            p.exists() for p in (self._state, run.stats, run.checkpoint, run.of_stage(0).stats)
+        )
+
+    def refuse_foreign(self) -> None:
+        """The folder is deleted in the end, so it must hold nothing of the user's."""
+        own = ("model", "run", "state.*", "hidden.*.bin", ".*")
+        if self.folder.exists() and not (
+            self.folder.is_dir() and all(any(map(p.match, own)) for p in self.folder.iterdir())
+        ):
+            refuse_existing(self.folder)
+
+    def state(self) -> State | None:
+        if not self._state.exists():
+            return None
+        try:
+            state = msgspec.json.decode(self._state.read_bytes(), type=State)
+            if state.version > VERSION:
+                raise CalibError(f"a later release began {self.folder}: upgrade vllm-calib")
+            for name, size in state.file_sizes.items():
+                if not (path := self.model / name).exists() or path.stat().st_size != size:
+                    raise OSError(f"{name} is not as it was written")
+        except (OSError, msgspec.DecodeError) as error:
+            raise CalibError(
+                f"{self.folder} is damaged ({one_line(error)}): delete it to start over"
+            ) from error
+        return state
+
+    def keep_only(self, state: State | None, hidden_states: str) -> None:
+        """Remove what the stage that was in hand has left."""
+        with writing(self.folder):
+            self.model.mkdir(exist_ok=True)
+            for path in [*self.model.iterdir(), *self.folder.glob("hidden.*.bin")]:
+                if path.name not in (hidden_states, *(state.file_sizes if state else ())):
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def commit(self, state: State) -> None:
+        with writing(self._state):
+            state.file_sizes = {path.name: path.stat().st_size for path in self.model.iterdir()}
+            sync_one(self.model)
+            (draft := self._state.with_suffix(".tmp")).write_bytes(msgspec.json.encode(state))
+            sync_one(draft)
+            draft.replace(self._state)
+            sync_one(self.folder)
+
+    def publish(self) -> None:
+        with writing(self.target):
+            sync(self.model)
+            refuse_existing(self.target)
+            self.model.rename(self.target)
+            sync_one(self.folder.parent)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
