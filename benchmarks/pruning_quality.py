@@ -1,76 +1,93 @@
-"""Perplexity of a model pruned in each way, in Transformers. See docs/reference/performance.md.
-
-The text's even windows calibrate and its odd ones are held out, both spread over all of it.
-"""
+"""What granite loses by each way of choosing experts. See docs/shrink/pruning.md."""
 
 import argparse
 import json
-import shutil
-import subprocess
 import sys
-import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-WINDOW = 512
-WAYS = {
-    "reap": [],
-    "frequency": ["--by", "frequency"],
-    **{f"random {seed}": ["--by", "random", "--seed", str(seed)] for seed in range(2)},
-}
+import scoring
+import vllm_calib
+from vllm_calib.exports.prune import Pruning, choose
 
-
-def command(*words: object) -> None:
-    program = Path(sys.executable).with_name("vllm-calib")
-    subprocess.run([program, *map(str, words)], check=True, stdout=sys.stderr)
+SAMPLES, RATIOS = 3, (0.25, 0.5)
+FIRST_TOKENS, SINK_LAYER = 500, 8
+"""A first token stays a sink if it enters that layer with half of its largest activation."""
 
 
-def spread(windows: torch.Tensor, count: int) -> torch.Tensor:
-    if count > len(windows):
-        sys.exit(f"the text is too short for {count} windows")
-    return windows[:: len(windows) // count][:count]
+@contextmanager
+def barred(model: Any, kept: dict[int, list[int]]) -> Iterator[None]:
+    """The tests show that a pruned checkpoint computes this."""
+
+    def route(router: Any, allowed: list[int], x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        logits = x @ router.weight.T
+        best, places = logits[:, allowed].topk(router.top_k)
+        return logits, best.softmax(1), torch.tensor(allowed)[places]
+
+    routers = [model.model.layers[layer].block_sparse_moe.router for layer in kept]
+    for router, allowed in zip(routers, kept.values(), strict=True):
+        router.forward = partial(route, router, allowed)
+    yield
+    for router in routers:
+        del router.forward
 
 
-@torch.no_grad()
-def losses(folder: str | Path, windows: torch.Tensor) -> np.ndarray:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return np.array([float(model(ids[None], labels=ids[None]).loss) for ids in windows])
+def largest_activations(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    found = model.model(tokens[:, None], output_hidden_states=True, use_cache=False)
+    return found.hidden_states[SINK_LAYER][:, 0].abs().amax(1)
+
+
+def summary(each: list[dict[str, Any]]) -> dict[str, Any]:
+    """Means over the samples, with their standard errors."""
+    found = {"perplexity": scoring.with_error([np.exp(np.mean(s["book"]["loss"])) for s in each])}
+    for text in (name for name in each[0] if name != "sinks"):
+        found[f"kl_{text}"] = scoring.with_error([np.mean(s[text]["kl"]) for s in each])
+    return found | {"sinks_kept": [s["sinks"] for s in each]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("text", type=Path)
-    parser.add_argument("--ratio", default="0.25")
-    parser.add_argument("--calibration-windows", type=int, default=32)
-    parser.add_argument("--held-out-windows", type=int, default=8)
+    parser.add_argument("book", type=Path)
+    parser.add_argument("others", type=Path, nargs="*", help="other kinds of text")
+    parser.add_argument("--runs", type=Path, required=True, help="a folder for the three runs")
+    parser.add_argument("--by", nargs="+", default=["pairs", "reap"])
     given = parser.parse_args()
-    ids = AutoTokenizer.from_pretrained(given.model)(given.text.read_text()).input_ids
-    windows = torch.tensor(ids).unfold(0, WINDOW, WINDOW)
-    rows = spread(windows[::2], given.calibration_windows).tolist()
-    held_out = spread(windows[1::2], given.held_out_windows)
-
-    with tempfile.TemporaryDirectory() as scratch:
-        data, run, pruned = (Path(scratch, name) for name in ("ids.jsonl", "run", "pruned"))
-        data.write_text("".join(json.dumps({"prompt_token_ids": row}) + "\n" for row in rows))
-        command(
-            "run", given.model, "--data", data, "--out", run, "--capture=reap-scores,per-expert-max"
+    runs = [
+        vllm_calib.calibrate(
+            given.model,
+            scoring.calibration(given.model, given.book, n),
+            given.runs / str(n),
+            resume=True,
         )
-        original = losses(given.model, held_out)
-        print(f"original: perplexity {np.exp(original.mean()):.2f}", flush=True)
-        for way, flags in WAYS.items():
-            command("prune", run, "--ratio", given.ratio, "--out", pruned, *flags)
-            found = losses(pruned, held_out)
-            shutil.rmtree(pruned)
-            added = found - original
-            print(
-                f"{way}: perplexity {np.exp(found.mean()):.2f}, added loss {added.mean():.3f}"
-                f" ± {added.std(ddof=1) / len(added) ** 0.5:.3f}",
-                flush=True,
-            )
+        for n in range(SAMPLES)
+    ]
+    texts = {"book": scoring.held_out(given.model, given.book, 12)}
+    texts |= {path.stem: scoring.windows(given.model, path.read_text(), 3) for path in given.others}
+    judge = scoring.Judge(given.model, texts)
+    seeded = torch.Generator().manual_seed(0)
+    tokens = torch.randperm(judge.model.config.vocab_size, generator=seeded)[:FIRST_TOKENS]
+    sinks = largest_activations(judge.model, tokens)
+    found: dict[str, Any] = {
+        "perplexity": round(float(np.exp(np.mean(judge.original_losses["book"]))), 2),
+        "smallest_sink": round(float(sinks.min())),
+    }
+    print(found, file=sys.stderr)
+    for name, how in ((f"{by} {r}", Pruning(r, by)) for r in RATIOS for by in given.by):
+        each = []
+        for run in runs:
+            with barred(judge.model, choose(run, None, how).kept):
+                share = (largest_activations(judge.model, tokens) > sinks / 2).double().mean()
+                each.append(judge.scores() | {"sinks": float(share)})
+        found[name] = summary(each)
+        print(name, found[name], file=sys.stderr)
+    print(json.dumps(found, indent=2))
 
 
 if __name__ == "__main__":

@@ -27,39 +27,47 @@ PROMPTS, LENGTH = 512, 2048
 PIECE = 1 << 24
 
 
-def run(
-    model: Path, out: Path, *flags: object, gib: int = 0, prompts: int = PROMPTS
-) -> dict[str, Any]:
-    """`gib` limits the GPU's memory."""
-    out.mkdir()
-    rng, data, loads = random.Random(0), out / "ids.jsonl", out / "loads"
+def write_data(path: Path, prompts: int) -> Path:
+    rng = random.Random(0)
     rows = ({"prompt_token_ids": rng.choices(range(120_000), k=LENGTH)} for _ in range(prompts))
-    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    loads.touch()
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def watched(words: list[Any], gib: int, variables: dict[str, str]) -> dict[str, Any]:
+    """A command's time and memory. `gib` limits the GPU's."""
     gpu = gpus.visible()[0]
-    words = ["run", model, "--data", data, "--out", out, *flags]
-    words += ["--worker-cls", "streaming_worker.StreamingWorker"]
-    words += ["--gpu-memory-utilization", gib * GIB / gpu.total] if gib else []
-    path = os.pathsep.join(filter(None, [str(HERE), os.getenv("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path, "LOAD_SECONDS_FILE": str(loads)}
+    words = words + (["--gpu-memory-utilization", gib * GIB / gpu.total] if gib else [])
     started, device, host = time.perf_counter(), 0, 0
     command = [sys.executable, "-m", "vllm_calib", *map(str, words)]
-    with subprocess.Popen(command, env=environment, stdout=sys.stderr) as process:
+    with subprocess.Popen(command, env=os.environ | variables, stdout=sys.stderr) as process:
         available = psutil.virtual_memory().available
         while process.poll() is None:
             device = max(device, gpu.free - gpus.visible()[0].free)
             host = max(host, available - psutil.virtual_memory().available)
             time.sleep(0.2)
-    seconds = time.perf_counter() - started
     if process.returncode:
         raise SystemExit(process.returncode)
-    counts = np.stack([f["counts"][0] for f in open_run(out).statistic("routing-stats").values()])
     return {
-        "seconds": round(seconds, 1),
-        "tokens": open_run(out).tokens,
-        "load_seconds_by_stage": [round(float(line), 2) for line in loads.read_text().split()],
+        "seconds": round(time.perf_counter() - started, 1),
         "peak_gpu_gib": round(device / GIB, 1),
         "peak_host_gib_without_cache": round(host / GIB, 1),
+    }
+
+
+def run(
+    model: Path, out: Path, *flags: object, gib: int = 0, prompts: int = PROMPTS
+) -> dict[str, Any]:
+    out.mkdir()
+    (loads := out / "loads").touch()
+    words = ["run", model, "--data", write_data(out / "ids.jsonl", prompts), "--out", out, *flags]
+    words += ["--worker-cls", "streaming_worker.StreamingWorker"]
+    path = os.pathsep.join(filter(None, [str(HERE), os.getenv("PYTHONPATH")]))
+    found = watched(words, gib, {"PYTHONPATH": path, "LOAD_SECONDS_FILE": str(loads)})
+    counts = np.stack([f["counts"][0] for f in open_run(out).statistic("routing-stats").values()])
+    return found | {
+        "tokens": open_run(out).tokens,
+        "load_seconds_by_stage": [round(float(line), 2) for line in loads.read_text().split()],
         "experts_reached": round(float((counts > 0).mean()), 4),
         "busiest_over_mean": round(float((counts.max(1) / counts.mean(1)).mean()), 1),
     }

@@ -1,1 +1,1 @@
-VERSION = "0.21.0+calib.7"
+VERSION = "0.21.0+calib.8"

@@ -100,8 +100,9 @@ def test_drivers_and_builds_of_torch():
     [
         ({"quant_method": "fp8"}, (9, 0), "ok"),
         ({"quant_method": "compressed-tensors", "format": "float-quantized"}, (8, 9), "ok"),
-        ({"quant_method": "fp8"}, (8, 0), "fault"),
-        ({"quant_method": "awq", "bits": 4}, (9, 0), "fault"),
+        ({"quant_method": "fp8"}, (8, 0), "ok"),
+        ({"quant_method": "awq", "bits": 4}, (9, 0), "ok"),
+        ({"quant_method": "gptq", "bits": 3}, (9, 0), "fault"),
     ],
 )
 def test_the_backend_of_a_quantized_model(stored, capability, state, tmp_path):
@@ -109,3 +110,16 @@ def test_the_backend_of_a_quantized_model(stored, capability, state, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     finding = capture.check_backend(str(tmp_path), [capability])
     assert (finding.state, "Triton" in finding.found) == (state, state == "ok")
+
+
+def test_without_a_toolkit_it_says_how_to_serve(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    finding = machine.check_toolkit((10, 0))
+    assert finding.state == "note" and "no nvcc and no ninja" in finding.found
+    assert (
+        "VLLM_USE_DEEP_GEMM=0" in finding.fix and "--attention-backend TRITON_ATTN" in finding.fix
+    )
+    for name in "nvcc", "ninja":
+        (tmp_path / name).touch(0o755)
+    assert machine.check_toolkit((10, 0)).state == "ok"

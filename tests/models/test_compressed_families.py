@@ -15,14 +15,14 @@ QUICK = {
     "w4a16": ["granitemoe", "qwen3_5_draft", "gemma4", "gpt_oss"],
     "nvfp4": ["deepseek_v3", "nemotron_h"],
     "fp8": ["qwen2_moe"],
-    "w4a16 --only experts": ["kimi_k25"],
+    "w4a16 --only experts": ["kimi_k25", "gemma4"],
 }
 
 
 @pytest.fixture(scope="module")
 def host(tiny):
     with loaded(
-        tiny("llama"), worker_extension_cls="helpers.workers.four_bit_worker.FourBit"
+        tiny("qwen3_moe"), worker_extension_cls="helpers.workers.four_bit_worker.FourBit"
     ) as llm:
         yield llm
 

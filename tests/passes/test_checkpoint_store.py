@@ -1,5 +1,6 @@
 """The store alone, killed at seeded points of seeded runs. And when commits are due."""
 
+import itertools
 import json
 import os
 import random
@@ -105,8 +106,10 @@ def _is_complete(layout):
 
 def test_damage_to_any_file_falls_back_or_is_refused(tmp_path):
     layout = Layout(tmp_path)
-    while not (layout.checkpoint / "manifest.previous.json").exists():
-        work_until_killed(layout, 1, 110)
+    both = [layout.checkpoint / name for name in ("manifest.json", "manifest.previous.json")]
+    calls = itertools.count(110)
+    while not both[1].exists() or both[0].read_bytes() == both[1].read_bytes():
+        work_until_killed(layout, 1, next(calls))
     last = unfinished.last_good_checkpoint(layout)[0].manifest
     for name in "manifest.json", last["progress"]["file"], last["statistics"]["seen"]["file"]:
         content = (file := layout.checkpoint / name).read_bytes()

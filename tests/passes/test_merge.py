@@ -47,6 +47,7 @@ def edited(run, target, change):
     shutil.copytree(run / "calib.stats", target)
     manifest = json.loads((target / "manifest.json").read_text())
     change(manifest)
+    del manifest["manifest_sha256"]
     (target / "manifest.json").write_text(json.dumps(manifest))
     return target
 
@@ -139,3 +140,11 @@ def test_weights():
     ]:
         with pytest.raises(CalibError, match=cause):
             whole_weights(weights, 2)
+
+
+def test_a_damaged_half_is_not_dropped(runs, tmp_path):
+    damaged = shutil.copytree(runs / "a", tmp_path / "a")
+    (file,) = damaged.glob("calib.stats/half.imatrix*")
+    file.write_bytes(file.read_bytes()[:-1] + b"\1")
+    with pytest.raises(CalibError, match=f"{file.name} is damaged"):
+        merge_runs([damaged, runs / "b"], tmp_path / "out")

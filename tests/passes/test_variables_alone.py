@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -18,8 +19,9 @@ import torch
 from helpers import traffic
 from helpers.checks.signal_checks import assert_signals, switches
 from helpers.oracles import oracle, signal_oracle
+from helpers.processes import ROOT
 from helpers.workers import hook_probe
-from vllm_calib import CalibError, open_run
+from vllm_calib import CalibError, open_run, prune
 
 pytestmark = pytest.mark.cpu
 
@@ -155,7 +157,13 @@ def test_a_server_commits_as_it_goes(tiny, tmp_path):
         for prompt in PROMPTS[:2]:
             complete(prompt, "chat")
             wait_for(lambda: committed(out) == sum(map(len, sequences)), server)
-        assert open_run(out).manifest["commit"] > 0
+        commits = open_run(out).manifest["commit"] + 1
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://127.0.0.1:{port}/metrics") as answer:
+            metrics = answer.read().decode()
+        assert commits > 1 and f"vllm_calib:commits_total {commits}.0" in metrics
+        assert f"vllm_calib:tokens_total {committed(out)}.0" in metrics
+        assert re.search(f"Capturing imatrix, .* into {out}", log.read_text())
         complete(PROMPTS[2], "code")
         server.terminate()
         server.wait(120)
@@ -183,7 +191,7 @@ def test_bare_taps_write_raw_tensors_up_to_the_limit(tiny, tmp_path, variables):
     assert not any(key.startswith("router") for key in raw)
     assert_signals(tmp_path, trace, ["routing-stats"])
 
-    with pytest.raises(CalibError, match=r"calib\.stats already exists"), traffic.engine(model):
+    with pytest.raises(CalibError, match=r"calib\.raw already exists"), traffic.engine(model):
         pass
 
 
@@ -201,3 +209,63 @@ def test_a_nan_leaves_the_last_good_commit(tiny, tmp_path, variables, engine_log
         traffic.read(llm, [[3, 500]])
     assert f"holds the last commit, of {TOKENS} tokens" in engine_log.read_text()
     assert_signals(out, signal_oracle.trace(tiny("qwen3_moe"), PROMPTS), ["imatrix"])
+
+
+def test_an_engine_that_starts_again_adds_to_its_run(tiny, tmp_path, variables):
+    model, out = tiny("qwen3_moe"), tmp_path / "run"
+    variables(switches() | {"VLLM_CALIB_OUTPUT_DIR": out, "VLLM_CALIB_COMMIT_SECONDS": 0.2})
+    with traffic.engine(model) as llm:
+        traffic.read(llm, PROMPTS[:1])
+    first = open_run(out)
+    with traffic.engine(model) as llm:
+        traffic.read(llm, PROMPTS[1:2])
+        wait_for(lambda: committed(out) > first.tokens)
+        traffic.read(llm, PROMPTS[2:])
+    assert_signals(out, signal_oracle.trace(model, PROMPTS))
+    for name in "imatrix", "block-outputs":  # two commits later
+        assert next(iter(first.statistic(name).values()))
+    assert first.statistic("imatrix")["lm_head"]["counts"].tolist() == [len(PROMPTS[0])]
+
+    with (
+        pytest.raises(Exception, match=r"another model|Engine core"),
+        traffic.engine(tiny("qwen3_moe", 1)),
+    ):
+        pass
+    variables({"VLLM_CALIB_CAPTURE_ABSMAX": 0})
+    with pytest.raises(CalibError, match="already exists, with statistics"), traffic.engine(model):
+        pass
+    assert committed(out) == TOKENS
+
+
+def test_the_readmes_line_gives_a_run_that_prune_takes(tiny, tmp_path, variables):
+    named = re.findall(r"VLLM_CALIB_CAPTURE_\w+(?==1)", (ROOT / "README.md").read_text())
+    variables(dict.fromkeys(named, 1) | {"VLLM_CALIB_OUTPUT_DIR": tmp_path})
+    with traffic.engine(tiny("qwen3_moe")) as llm:
+        traffic.read(llm, PROMPTS)
+    assert prune(tmp_path, tmp_path / "pruned", ratio=0.25)["by"] == "pairs"
+
+
+def test_a_failed_step_holds_back_no_signal_and_no_commit(tiny, tmp_path):
+    script = f"""
+import os, signal, threading, time
+from vllm import LLM
+from vllm_calib.capture.process import local_runner
+
+worker = "helpers.workers.troubled_workers.FailingStep"
+llm = LLM({str(tiny("llama"))!r}, skip_tokenizer_init=True, worker_cls=worker)
+llm.collective_rpc("fail_next_step")
+try:
+    llm.generate(dict(prompt_token_ids=[1, 2]))
+except RuntimeError:
+    other = threading.Thread(target=local_runner().calib.between, args=(id,), daemon=True)
+    other.start()
+    other.join(20)
+    if not other.is_alive():
+        os.kill(os.getpid(), signal.SIGTERM)
+"""
+    given = switches("imatrix") | {
+        "VLLM_ENABLE_V1_MULTIPROCESSING": 0,
+        "VLLM_CALIB_OUTPUT_DIR": tmp_path,
+    }
+    with process("-c", script, log=tmp_path / "log", **given) as running:
+        assert running.wait(200) == 143

@@ -147,7 +147,7 @@ with atomic(pathlib.Path({str(tmp_path)!r}, "calib.imatrix.dat")) as draft:
 
 def test_a_record_with_every_statistic_opens_whole():
     stored = open_run(EVERY_STATISTIC)
-    assert list(stored.manifest["statistics"]) == list(SWITCHES)
+    assert list(stored.manifest["statistics"]) == [n for n in SWITCHES if n != "expert-pairs"]
     assert stored.manifest["domains"] == [{"name": "a", "tokens": 20}, {"name": "b", "tokens": 12}]
     totals = {
         name: {

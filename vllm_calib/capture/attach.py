@@ -26,6 +26,15 @@ def start_session(runner: Any) -> "Session | None":
         return None
     from vllm_calib.capture.session import Session
 
+    execute = runner.execute_model
+
+    def leaving(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return execute(*arguments, **keywords)
+        finally:
+            runner.calib.leave_step()
+
+    runner.execute_model = leaving
     return Session(runner, settings)
 
 

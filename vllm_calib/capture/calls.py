@@ -300,6 +300,17 @@ class StartOver(Call[None]):
         session.start_over(self.requests, self.domains)
 
 
+class GoOn(Call[None]):
+    """Before the first request: number requests and domains on from an earlier engine's."""
+
+    requests: int
+    domains: list[str]
+
+    def run(self, session: "Session") -> None:
+        session.requests.count = self.requests
+        session.requests.domains = {name: index for index, name in enumerate(self.domains)}
+
+
 class Room(NamedTuple):
     size: int
     """The bytes that a layer group may need."""

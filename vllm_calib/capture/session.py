@@ -61,6 +61,7 @@ class Session:
 
         self.open_steps = 0
         """Above 0 between steps, one of them has failed, and left some sites ahead of others."""
+        self.is_in_step = False
         self.between_steps = threading.RLock()
         self.transfer = Transfer()
         self.on_close: Callable[[], None] | None = None
@@ -72,7 +73,7 @@ class Session:
     def begin_step(self, runner: Any, lengths: np.ndarray) -> None:
         self.between_steps.acquire()
         exits.begin_step()
-        self.open_steps += 1
+        self.open_steps, self.is_in_step = self.open_steps + 1, True
         self.step = self.requests.next_step(runner, lengths.tolist())
         clear_stale_states(runner, self.step)
         self.expect_domains()
@@ -105,8 +106,14 @@ class Session:
         self.listeners.end_step()
         self.rows.clear()
         self.open_steps -= 1
-        self.between_steps.release()
-        exits.end_step()
+        self.leave_step()
+
+    def leave_step(self) -> None:
+        """Also after one that has failed, whose statistics then fail their audit."""
+        if self.is_in_step:
+            self.is_in_step = False
+            self.between_steps.release()
+            exits.end_step()
 
     def between(self, work: Callable[["Session"], R]) -> R:
         with self.between_steps, torch.inference_mode():

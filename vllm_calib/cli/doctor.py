@@ -53,6 +53,7 @@ def _findings(model: str | None) -> Iterator[Finding]:
         yield from machine.check_code(folder, cards)
     if cards:
         yield machine.check_compiler()
+        yield machine.check_toolkit(max(cards))
         yield machine.check_kernels(probed)
     yield from capture.check_variables()
     yield capture.check_backend(model, list(cards))

@@ -17,6 +17,9 @@ def add_parser(commands: Any) -> None:
     export.set_defaults(action=_export)
     export.add_argument("target", choices=list(EXPORT_OPTIONS))
     export.add_argument("run", metavar="RUN", help="a run's folder")
+    export.add_argument_group("sidecars").add_argument(
+        "--for-moe-compress", action="store_const", const=True, help="number layers as it does"
+    )
     groups = "fp8 and inc", "fp8", "inc, for Intel Gaudi", "eplb"
     both, fp8, inc, eplb = map(export.add_argument_group, groups)
     inc.description = (

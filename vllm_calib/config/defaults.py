@@ -69,7 +69,7 @@ FIRST_WITH_FP8 = (8, 9)
 
 EXPORT_OPTIONS: dict[str, dict[str, Any]] = {
     "imatrix": {},
-    "sidecars": {},
+    "sidecars": {"for_moe_compress": False},
     "fp8": {"model": None, "kv_cache": False},
     "inc": {"model": None, "tensor_parallel_size": 1, "enable_expert_parallel": False},
     "eplb": {"ranks": None, "redundant_experts": 0, "nodes": 1, "expert_groups": 1},

@@ -125,7 +125,8 @@ class Data:
         source = self.source
         records: Iterator[Record]
         if source.rows is not None:
-            records = ((f"row {number}", row) for number, row in enumerate(source.rows, 1))
+            rows = ({"text": row} if isinstance(row, str) else row for row in source.rows)
+            records = ((f"row {number}", row) for number, row in enumerate(rows, 1))
         elif place.startswith("hf:"):
             records = hub.read_dataset(place[3:], source.subset, source.split)
         elif mix := hub.find_mix(place):

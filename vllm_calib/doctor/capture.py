@@ -8,7 +8,8 @@ from vllm_calib.config.settings import Settings
 from vllm_calib.config.spelling import check_spelling
 from vllm_calib.doctor.finding import Finding
 from vllm_calib.errors import CalibError
-from vllm_calib.models.config import Quantization
+from vllm_calib.models.config import Quantization, stored_quantization
+from vllm_calib.models.quantized import not_expandable
 from vllm_calib.models.shape import Shape
 
 CONFLICTS = "VLLM_USE_FLASHINFER_MOE_FP16", "VLLM_USE_V2_MODEL_RUNNER"
@@ -41,6 +42,6 @@ def check_backend(model: str | None, capabilities: list[tuple[int, int]]) -> Fin
         return Finding(subject, "ok", "none, since the model is dense")
     if method is None or (is_fp8 and has_fp8):
         return Finding(subject, "ok", f"{triton}, which gives every statistic")
-    found = f"vLLM's own choice for {method} on this device, which does not show the experts"
-    fix = "use a card from Ada on" if is_fp8 else "calibrate the unquantized or the FP8 checkpoint"
-    return Finding(subject, "fault", found, f"{fix}; {LESS}")
+    if cause := not_expandable(stored_quantization(config)):
+        return Finding(subject, "fault", cause, f"calibrate another form of the model; {LESS}")
+    return Finding(subject, "ok", f"{triton}, on {method} weights that are expanded as they stream")

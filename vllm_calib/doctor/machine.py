@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vllm_calib.config import backends
 from vllm_calib.doctor.finding import REINSTALL, Finding
 from vllm_calib.system import gpu_code
 
@@ -91,6 +92,30 @@ def check_compiler() -> Finding:
         return Finding("Compiler", "ok", compiler)
     found = "Triton needs a C compiler and Python's headers"
     return Finding("Compiler", "fault", found, "apt-get install gcc python3-dev")
+
+
+def check_toolkit(capability: tuple[int, int]) -> Finding:
+    """What `vllm serve` needs with its default kernels. Our own commands choose others."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
+    nvcc = shutil.which("nvcc") or shutil.which("nvcc", path=f"{home}/bin")
+    missing = [
+        name for name, path in [("nvcc", nvcc), ("ninja", shutil.which("ninja"))] if not path
+    ]
+    unset = backends.variables(os.environ, {})
+    if not missing or not unset:
+        return Finding(
+            "Toolkit", "ok", "the variables for doing without it are set" if missing else str(nvcc)
+        )
+    flags = backends.arguments({}, capability, {"linear_key_head_dim": 1}, None)
+    words = [f"{name}={value}" for name, value in unset.items()] + ["vllm serve MODEL"]
+    words += [f"--{name.replace('_', '-')} {value}" for name, value in flags.items()]
+    found = f"`vllm serve` builds kernels, and would find no {' and no '.join(missing)}"
+    return Finding(
+        "Toolkit",
+        "note",
+        found,
+        f"install CUDA {CUDA[0]}'s toolkit and put both on PATH, or run {' '.join(words)}",
+    )
 
 
 def check_kernels(probed: dict[str, Any]) -> Finding:

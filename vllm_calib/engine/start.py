@@ -14,11 +14,16 @@ from typing import Any
 import psutil
 
 from vllm_calib.capture.overrides import exits
+from vllm_calib.config import backends
 from vllm_calib.config.defaults import CPU_BATCH_TOKENS, DRIVER_KEY
+from vllm_calib.config.settings import variables_set
 from vllm_calib.engine import log, watchdog
 from vllm_calib.engine.launch import Launch, marked, require_platform, told_as
 from vllm_calib.engine.workers import Workers
-from vllm_calib.system import refusals
+from vllm_calib.models.config import stored_quantization, text_part
+from vllm_calib.models.files import read_config
+from vllm_calib.models.quantized import Unquantized
+from vllm_calib.system import gpus, refusals
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,9 @@ def start(launch: Launch) -> Engine:
         launch.settings.exported(),
         refusals.raised_here(),
         told_as("the engine did not start"),
+        _without_a_compiler(launch) as chosen,
     ):
-        arguments = copy.deepcopy(launch.arguments)  # vLLM writes into the objects among them
+        arguments = chosen | copy.deepcopy(launch.arguments)  # vLLM writes into the objects
         if require_platform().is_cpu() and arguments.get("enable_chunked_prefill") is not False:
             arguments.setdefault("max_num_batched_tokens", CPU_BATCH_TOKENS)
         is_driven = DRIVER_KEY in (arguments.get("additional_config") or {})
@@ -82,6 +88,22 @@ def _data_parallel(model: str, arguments: dict[str, Any]) -> Engine:
     core = DataParallelCore(model, arguments)
     watchdog.watch(core.client)
     return Engine(core.config, core, InputProcessor(core.config), Workers(core.call_workers))
+
+
+@contextmanager
+def _without_a_compiler(launch: Launch) -> Iterator[dict[str, Any]]:
+    """Yields engine arguments, with the variables set."""
+    if not (cards := gpus.visible()):
+        yield {}
+        return
+    given = launch.arguments
+    config = read_config(launch.model, given.get("revision"), given.get("hf_token"))
+    stored = stored_quantization(config)
+    text = text_part(config) | {"kv_cache_scheme": stored.get("kv_cache_scheme")}
+    is_expanded = isinstance(given.get("hf_overrides"), Unquantized)
+    with variables_set(backends.variables(os.environ, text)):
+        method = None if is_expanded else stored.get("quant_method")
+        yield backends.arguments(given, cards[0].capability, text, method)
 
 
 class _Interrupted(BaseException):

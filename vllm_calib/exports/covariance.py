@@ -17,7 +17,7 @@ STRIP = 64
 
 
 def covariance_fields(
-    sites: Mapping[str, Fields], moe_layers: list[str], folder: Path, dtype: Any
+    sites: Mapping[str, Fields], moe_layers: Mapping[str, int], folder: Path, dtype: Any
 ) -> dict[str, Any]:
     """Raises OverflowError if a sum does not fit dtype."""
     found: dict[str, Any] = {"n_experts": 0, "n_layers": len(moe_layers)}
@@ -37,7 +37,7 @@ def covariance_fields(
             matrix[lower] = torch.tensor(triangles[expert], dtype=kind).numpy()
             _mirror(matrix)
             if layer in moe_layers:
-                key = moe_layers.index(layer), expert, MATRICES[leaf]
+                key = moe_layers[layer], expert, MATRICES[leaf]
                 found["sigma_in"][key], found["token_counts"][key] = matrix, int(counts[expert])
                 found["n_experts"] = len(counts)
             else:

@@ -33,10 +33,10 @@ def _imatrix(run: Callable[[], Run], out: Path) -> Exported:
     return {}, []
 
 
-def _sidecars(run: Callable[[], Run], out: Path) -> Exported:
+def _sidecars(run: Callable[[], Run], out: Path, for_moe_compress: bool) -> Exported:
     from vllm_calib.exports.sidecars import export_sidecars
 
-    export_sidecars(run(), out)
+    export_sidecars(run(), out, for_moe_compress)
     return {}, []
 
 

@@ -43,7 +43,7 @@ def _write_sidecars(run: Run, layout: Layout) -> None:
 
     if not layout.sidecars.exists():
         make_folder(layout.sidecars.parent)
-        export_sidecars(run, layout.sidecars)
+        export_sidecars(run, layout.sidecars, for_moe_compress=layout.shared)
     if layout.shared:
         _link_flat(layout)
 

@@ -19,13 +19,14 @@ from vllm_calib.config.defaults import EMPTY_KEY
 from vllm_calib.errors import CalibError, one_line
 from vllm_calib.exports.covariance import covariance_fields
 from vllm_calib.exports.scratch import scratch_array
+from vllm_calib.models.sites import layer_of
 from vllm_calib.statistics import has_sidecar
 from vllm_calib.store.run import Run
 from vllm_calib.system.atomic import atomic, refuse_existing
 
 
-def export_sidecars(run: Run, target: Path) -> None:
-    """Write the folder `target`."""
+def export_sidecars(run: Run, target: Path, for_moe_compress: bool = False) -> None:
+    """Write the folder `target`. See docs/reference/migrating.md for the second form."""
     refuse_existing(target)
     if not has_sidecar(run.facts.statistics):
         raise CalibError(f"{run.path} has no statistic with a sidecar, such as reap-scores")
@@ -33,16 +34,23 @@ def export_sidecars(run: Run, target: Path) -> None:
         raise CalibError(f"the covariance in {run.path} is unfinished: resume the run first")
     with atomic(target) as folder:
         folder.mkdir()
-        sidecars = Sidecars(run, folder)
+        sidecars = Sidecars(run, folder, for_moe_compress)
         for name, write in WRITERS.items():
             if name in run.facts.statistics:
                 write(sidecars)
 
 
 class Sidecars:
-    def __init__(self, run: Run, folder: Path) -> None:
+    def __init__(self, run: Run, folder: Path, for_moe_compress: bool) -> None:
         self.run, self.folder = run, folder
         self.layers: list[str] = run.facts.model.moe_layers
+        self.numbers = {
+            site: layer_of(site) if for_moe_compress else rank
+            for rank, site in enumerate(self.layers)
+        }
+        """Of the layers in keys and file names. A table's rows always count the MoE layers."""
+        self.blocks = "moe_block_outputs" if for_moe_compress else "block_hidden"
+        """moe_compress would train whole layers toward what it finds in block_hidden."""
 
     def reap_scores(self) -> None:
         sums, counts = (a.sum(1) for a in self._stacked("reap-scores", "sums", "counts"))
@@ -72,7 +80,7 @@ class Sidecars:
     def wanda_scalar_row(self) -> None:
         sites = self.run.statistic("wanda-scalar-row")
         means, token_counts = {}, {}
-        for index, layer in enumerate(self.layers):
+        for layer, index in self.numbers.items():
             fields = sites[f"{layer}.gate_up_proj"]
             sums, counts = fields["sums"], fields["counts"]
             for expert in np.flatnonzero(counts).tolist():
@@ -101,11 +109,11 @@ class Sidecars:
 
     def block_hidden(self) -> None:
         sites = self.run.statistic("block-outputs")
-        (self.folder / "block_hidden").mkdir()
-        for index, layer in enumerate(self.layers):
+        (self.folder / self.blocks).mkdir()
+        for layer, index in self.numbers.items():
             fields = sites[layer]
             self._save(
-                f"block_hidden/layer_{index:04d}",
+                f"{self.blocks}/layer_{index:04d}",
                 layer_idx=index,
                 n_prompts_in_subset=len(fields["lengths"]),
                 hidden_states=fields["hidden_states"].astype(ml_dtypes.bfloat16, copy=False),
@@ -115,12 +123,12 @@ class Sidecars:
     def covariance(self) -> None:
         sites = self.run.statistic("input-covariance")
         try:
-            fields = covariance_fields(sites, self.layers, self.folder, np.float16)
+            fields = covariance_fields(sites, self.numbers, self.folder, np.float16)
         except OverflowError as error:
             print(f"covariance.pt is float32, since {error}.", file=sys.stderr)
             fields = {}
         # Outside the handler, whose traceback keeps the first try's disk space.
-        fields = fields or covariance_fields(sites, self.layers, self.folder, np.float32)
+        fields = fields or covariance_fields(sites, self.numbers, self.folder, np.float32)
         self._save("covariance", 2, **fields)
 
     def _stacked(self, statistic: str, *fields: str) -> list[np.ndarray]:

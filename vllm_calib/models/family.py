@@ -95,6 +95,8 @@ class Family:
     """What a layer without experts has beside its attention."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Sizes that a published config.json leaves to the class that reads it."""
+    layer_lists: tuple[str, ...] = ()
+    """Keys with an entry for each layer, for a config.json that does not count them."""
     unquantized: re.Pattern[str] = UNQUANTIZED
     uncalled: tuple[str, ...] = ()
     """The endings of linear modules that only hold weights, and so have no input."""

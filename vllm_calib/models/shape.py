@@ -22,7 +22,12 @@ class Shape:
         self.vocabulary = sizes.needed("vocab_size")
         self.positions = sizes.size("max_position_embeddings", "n_positions")
         self.is_tied = bool((sizes.text | config).get("tie_word_embeddings"))
-        if (count := sizes.needed("num_hidden_layers", "n_layer", "n_layers")) > MOST_LAYERS:
+        listed = (sizes.text.get(key) for key in self.family.layer_lists)
+        count = next((len(kinds) for kinds in listed if isinstance(kinds, str | list)), 0)
+        count = sizes.size("num_hidden_layers") or count
+        if (
+            count := count or sizes.needed("num_hidden_layers", "n_layer", "n_layers")
+        ) > MOST_LAYERS:
             raise CalibError(f"config.json has {count:,} layers")
         self.layers = [self._layer(sizes, index) for index in range(count)]
         self.has_experts = any(layer.experts for layer in self.layers)

@@ -124,7 +124,11 @@ class Targets:
                 elif key in asked or recipe.only or not self._fits(key, unit, 1, None):
                     self.unfit |= set() if key in asked or recipe.only else {key}
                     own = (matrices.within_layer(n).removesuffix(".weight") for n in unit.names)
-                    patterns = set(map(re.escape, [key, *own]))
+                    parent, _, leaf = key.rpartition(".")  # vLLM asks for parts that a file lacks
+                    usual = (
+                        f"{parent}.{part}" for part in self.checkpoint.family.fused.get(leaf, ())
+                    )
+                    patterns = set(map(re.escape, [key, *own, *usual]))
                 else:
                     patterns = set()
                 for pattern in patterns:

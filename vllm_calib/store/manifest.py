@@ -4,6 +4,8 @@ Earlier releases and other kinds of run leave keys out, and those read as their 
 Only keys that were read or assigned are written, and unknown ones are kept.
 """
 
+import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,15 @@ IDENTITY_KEYS = {
     "prompts_sha256": "the data, or how it is tokenized",
 }
 """As they are stored. They read like messages, but a change would break every resume."""
+
+
+CHECKSUM = "manifest_sha256"
+
+
+def checksum(content: Mapping[str, Any]) -> str:
+    """Of all other keys, however the file is indented."""
+    rest = {key: value for key, value in content.items() if key != CHECKSUM}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
 
 
 class Section(BaseModel):
@@ -88,6 +99,7 @@ class DataFacts(Section):
     name: str
     engine: str | None = None
     """The id of the engine whose requests these were, if the data is no file."""
+    requests: int | None = None
     sha256: str | None = None
     prompts: int | None = None
     prompt_tokens: int | None = None
@@ -180,12 +192,25 @@ class Manifest(Facts):
                 f"up to version {CHECKPOINT_VERSION}: upgrade vllm-calib"
             )
         try:
-            return cls.model_validate(content)
+            facts = cls.model_validate(content)
         except ValidationError as error:
             key = ".".join(map(str, error.errors()[0]["loc"][:2]))
             raise CalibError(
                 f"{file} is damaged: {key!r} is missing or of the wrong type"
             ) from None
+        if CHECKSUM in content and content[CHECKSUM] != checksum(content):
+            raise CalibError(f"{file} is damaged or edited: it differs from its {CHECKSUM}")
+        if fault := facts._fault():
+            raise CalibError(f"{file} is damaged: {fault}")
+        return facts
+
+    def _fault(self) -> str | None:
+        """What can be told without a checksum, which earlier releases did not write."""
+        if self.domains and sum(domain.tokens for domain in self.domains) != self.tokens:
+            return "its domains' tokens do not add up to its tokens"
+        if self.half and not 0 <= self.half.tokens <= self.tokens:
+            return "its half has more tokens than the whole"
+        return None
 
     @property
     def lacks_covariance(self) -> bool:

@@ -98,12 +98,13 @@ class MergedRun:
 
     def _add_half(self, draft: Draft) -> None:
         """The runs' first halves add up to a half of the whole."""
-        try:
-            halves = [first_half(run) for run in self.runs]
-        except CalibError:  # the report says so
-            return
+        if any(run.facts.progress or not run.facts.half for run in self.runs):
+            return  # the report says so
+        halves = [first_half(run) for run in self.runs]
         files = {}
         for name in (name for name in HALVED if name in self.statistics):
+            if not all(name in half.statistics for half in halves):
+                raise CalibError(f"a run is damaged: its manifest names no half of {name}")
             parts = [half.statistics[name] for half in halves]
             files[name] = self._file(name, parts, parts[0])
         if files:
@@ -164,7 +165,9 @@ class MergedRun:
         statistic = DECLARED[name]
         if statistic.merged_by(Merge.ROWS):
             (limit,) = STATISTICS[name].options
-            return _first_prompts(statistic, parts, self.runs[0].facts.settings.further[limit])
+            if not isinstance(most := self.runs[0].facts.settings.further.get(limit), int):
+                raise CalibError(f"{self.runs[0].path} is damaged: its manifest has no {limit}")
+            return _first_prompts(statistic, parts, most)
         total = Total(statistic)
         for run, weight, part in zip(self.runs, self.weights, parts, strict=True):
             rows = [list(self.domains).index(domain) for domain in _domains(run)]
@@ -189,7 +192,10 @@ def _sources(run: Run, weight: int) -> list[MergedSource]:
     known: list[Any] = [data.engine or data.sha256 or [file.stored() for file in facts.files()]]
     if identity := facts.identity:
         flags = identity.further  # sampled answers to the same prompts are other data
-        known = [identity.prompts_sha256, *(flags[f] for f in SAMPLING if flags[SAMPLING[0]])]
+        known = [
+            identity.prompts_sha256,
+            *(flags.get(f) for f in SAMPLING if flags.get(SAMPLING[0])),
+        ]
     digest = hashlib.sha256(json.dumps(known).encode()).hexdigest()
     return [MergedSource(id=digest, name=data.name, tokens=run.tokens, weight=weight)]
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +17,9 @@ import safetensors
 from vllm_calib.config.registry import STATISTICS
 from vllm_calib.errors import CalibError, one_line, suggestion
 from vllm_calib.models.sites import by_site
+from vllm_calib.store import held
 from vllm_calib.store.layout import Layout
-from vllm_calib.store.manifest import File, Manifest, Parts
+from vllm_calib.store.manifest import CHECKSUM, File, Manifest, Parts
 
 MANIFEST = "manifest.json"
 PREVIOUS = "manifest.previous.json"
@@ -61,13 +63,26 @@ class Run:
         if entry is None:
             raise CalibError(f"{self.path} has no {name}: it needs a run with --capture {name}")
         if isinstance(entry, Parts):
-            return _Parts(self.path, entry.parts)
-        return load_sites(self.path, entry)
+            return _Parts(self, entry.parts)
+        return self._checked(name, load_sites(self.path, entry))
+
+    def _checked(self, name: str, sites: dict[str, Fields]) -> dict[str, Fields]:
+        """The files have checksums, and so they can vouch for a manifest that has none."""
+        facts, file = self.facts, self.path / MANIFEST
+        if CHECKSUM in self.manifest or name not in STATISTICS:
+            return sites
+        for layer in facts.model.moe_layers * STATISTICS[name].needs_experts:
+            if not any(site.startswith(layer) for site in sites):
+                raise CalibError(f"{file} is damaged: {name} has no layer {layer}")
+        for site, fields in sites.items():
+            if "counts" in fields and fields["counts"].sum() % max(facts.tokens, 1):
+                raise CalibError(f"{file} is damaged: its tokens are not those of {site}")
+        return sites
 
 
 class _Parts(Mapping[str, Fields]):
-    def __init__(self, folder: Path, entries: dict[str, File]) -> None:
-        self.folder, self.entries = folder, entries
+    def __init__(self, run: Run, entries: dict[str, File]) -> None:
+        self.run, self.folder, self.entries = run, run.path, entries
 
     def __getitem__(self, site: str) -> Fields:
         found = load_sites(self.folder, self.entries[site])
@@ -93,7 +108,15 @@ def open_run(path: str | os.PathLike[str]) -> Run:
     file = folder / MANIFEST
     if not file.exists():
         raise CalibError(f"{path} holds no finished run: {file} is missing")
-    return open_manifest(file)
+    while True:
+        run = open_manifest(file)
+        if run.facts.data.engine is None and run.facts.progress is None:
+            return run
+        with suppress(OSError):
+            held.hold(run, ((folder / entry.file, entry.sha256) for entry in run.facts.files()))
+            return run
+        if open_manifest(file) == run:  # no commit came between, and a read will say what is wrong
+            return run
 
 
 def open_manifest(file: Path) -> Run:
@@ -109,8 +132,10 @@ def read_pieces(folder: Path, entry: File) -> Iterator[bytes]:
     """The file of a manifest's entry. Its checksum is tested after the last piece."""
     path, digest = folder / entry.file, hashlib.sha256()
     try:
-        with path.open("rb") as file:
-            while piece := file.read(min(PIECE_BYTES, path.stat().st_size)):
+        with held.opened(path, entry.sha256) as file:
+            at, size = 0, os.fstat(file.fileno()).st_size
+            while piece := os.pread(file.fileno(), min(PIECE_BYTES, size), at):
+                at += len(piece)
                 digest.update(piece)
                 yield piece
     except OSError as error:

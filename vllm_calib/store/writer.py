@@ -10,12 +10,14 @@ from typing import Any
 from vllm_calib.errors import CalibError
 from vllm_calib.store.manifest import (
     CHECKPOINT_VERSION,
+    CHECKSUM,
     FINISHED_VERSION,
     FORMAT,
     Facts,
     File,
     HalfFiles,
     Parts,
+    checksum,
 )
 from vllm_calib.store.run import MANIFEST, PREVIOUS, Run, open_manifest, read_pieces
 from vllm_calib.system.atomic import atomic, sync, sync_one, writing
@@ -85,7 +87,8 @@ class Draft:
         files: dict[str, Any] = {"statistics": {n: e.stored() for n, e in self.statistics.items()}}
         files |= {k: v.stored() for k, v in [("progress", self.progress), ("half", self.half)] if v}
         whole = header | {"commit": self.commit} | self.facts.stored() | files
-        return json.loads(json.dumps(whole, default=str))
+        plain = json.loads(json.dumps(whole, default=str))
+        return plain | {CHECKSUM: checksum(plain)}
 
     def _write(self, stem: str, suffix: str, pieces: Iterable[bytes]) -> File:
         name, digest = f"{stem}{self.infix}.{suffix}", hashlib.sha256()
@@ -111,7 +114,9 @@ def write_record(path: Path, replacing: Run | None = None, is_last: bool = True)
             draft.write_rest()
             _write_manifest(draft.manifest(), folder / MANIFEST)
     else:
-        draft = Draft(path, replacing.facts.commit + 1, is_last)
+        # A server that was started again follows a last commit, whose files must stay whole.
+        is_free = all(Path(entry.file).stem[-1].isdigit() for entry in replacing.facts.files())
+        draft = Draft(path, replacing.facts.commit + 1, is_last and is_free)
         with writing(path):
             try:
                 yield draft

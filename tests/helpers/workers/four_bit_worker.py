@@ -19,7 +19,7 @@ PACKAGE = "vllm.model_executor.layers.quantization.compressed_tensors"
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 WITHOUT_KERNELS = {
     "compressed_tensors.CompressedTensorsConfig._check_scheme_supported": (
-        lambda self, capability, error=True, match_exact=False: not match_exact
+        staticmethod(lambda capability, error=True, match_exact=False: not match_exact)
     ),
     "schemes.compressed_tensors_wNa16.choose_mp_linear_kernel": lambda _: type(
         "None", (), {"__init__": lambda *_, **__: None}

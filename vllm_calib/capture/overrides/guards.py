@@ -9,13 +9,14 @@ from typing import Any
 from vllm import envs
 from vllm.logger import init_logger
 
-from vllm_calib.capture import callbacks, process
+from vllm_calib.capture import callbacks, metrics, process
 from vllm_calib.capture.overrides import exits
 from vllm_calib.config.registry import STATISTICS, reads_experts
 from vllm_calib.config.settings import TAPS, Settings
 from vllm_calib.config.spelling import check_spelling
 from vllm_calib.errors import CalibError
 from vllm_calib.store.layout import Layout
+from vllm_calib.store.live import earlier_capture
 
 logger = init_logger("vllm.calib")
 
@@ -32,7 +33,7 @@ def adjust_defaults(engine_args: Any, model_config: Any) -> None:
         return
     if folder := settings.options.output_dir:
         layout = Layout(Path(folder))
-        layout.refuse_existing(settings)
+        earlier_capture(layout, settings)
         layout.prepare()
     if engine_args.enable_prefix_caching is None:
         engine_args.enable_prefix_caching = False
@@ -66,6 +67,7 @@ def check_client(finalizer: weakref.finalize) -> None:
     process.note_client(finalizer)
     if exits.is_recording():
         exits.unwind_on_signals()
+        metrics.offer(Layout(Path(Settings.from_environment().options.output_dir)))
 
 
 def refuse_expert_signals(settings: Settings, what: str) -> None:

@@ -46,6 +46,12 @@ class Layers:
         vars(model)["calib_layers"] = self
         self.stack = _stack_of(model, model_config.architecture, self.plan.count)
         self.waiting = dict(enumerate(self.stack.layers))
+        lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+        self.places = {
+            index: [(each, at) for each in lists for at, held in enumerate(each) if held is layer]
+            for index, layer in self.waiting.items()
+        }
+        """Gemma 4 lists its layers twice."""
         for index in self.waiting:
             self._take_out(index)
         entries: Iterable[Entry] = self.weights.entries.values() if self.weights else ()
@@ -71,7 +77,7 @@ class Layers:
         self.loaded = indices = self.plan.layers(stage)
         layers, matrices = nn.ModuleList(self.waiting.pop(index) for index in indices), []
         for index, layer in zip(indices, layers, strict=True):
-            self.stack.layers[index] = layer
+            self._put(index, layer)
             for weight, size in vars(layer)["calib_emptied"]:
                 weight.untyped_storage().resize_(size)
                 weight.data.zero_()
@@ -102,7 +108,11 @@ class Layers:
             torch.cuda.empty_cache()
 
     def _take_out(self, index: int) -> None:
-        self.stack.layers[index] = early_exit.placeholder()
+        self._put(index, early_exit.placeholder())
+
+    def _put(self, index: int, module: nn.Module) -> None:
+        for layers, at in self.places[index]:
+            layers[at] = module
 
     def _entries_of(self, stage: int) -> list[Entry]:
         return sorted(entry for index in self.plan.layers(stage) for entry in self.entries[index])

@@ -29,6 +29,10 @@ class Pipeline:
         """That of `compress`."""
         self.dtype = runner.model_config.dtype
         empty = runner.model.make_empty_intermediate_tensors(1, self.dtype, runner.device).tensors
+        if plan.count > 1 and "per_layer_inputs" in empty:  # vLLM's later stages would drop them
+            raise CalibError(
+                "this model cannot be streamed: each layer has an embedding of its own"
+            )
         self.adds_residual = plan.adds_residual and RESIDUAL in empty
         self.shapes = {name: tensor.shape[1:] for name, tensor in empty.items()}
         if self.adds_residual:

@@ -64,6 +64,7 @@ NEMOTRON_H = Family(
     MOE,
     _mixer,
     dense=_dense,
+    layer_lists=("hybrid_override_pattern", "layers_block_type"),
     uncalled=(".conv1d",),
     draft_keys=("num_nextn_predict_layers",),
     draft_prefixes=("mtp.",),

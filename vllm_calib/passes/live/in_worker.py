@@ -38,7 +38,7 @@ class WorkerRecorder:
         recorder, pause = self.recorder, 0.0
         while not recorder.closed.wait(max(pause, recorder.interval)):
             # Until a request has run, vLLM may be capturing graphs, and must have the GPU.
-            if self.session.requests.count:
+            if self.session.requests.first_tokens:
                 with self._between_steps():
                     pause = 0 if recorder.closed.is_set() else recorder.commit()
 

@@ -1,0 +1,121 @@
+"""Granite in 4 bits, by `compress` and by llm-compressor. See docs/shrink/compressing.md.
+
+It prints JSON. What is in --work already is not made again.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+import scoring
+import vllm_calib
+from vllm_calib.models.plain_weights import Origin, PlainWeights
+
+PEER = [("default", "true"), ("imatrix_mse", "true"), ("imatrix_mse", "false")]
+"""Its observer, and whether every expert gets every token."""
+EXPERT = re.compile(r"model\.layers\.(\d+)\..*experts\.(\d+)\.(\w+)\.weight")
+
+
+def first_layers(model: str, count: int, folder: Path) -> Path:
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        tensors = {
+            k: v for path in Path(model).glob("*.safetensors") for k, v in load_file(path).items()
+        }
+        layers = {name: re.search(r"layers\.(\d+)", name) for name in tensors}
+        kept = {name: tensors[name] for name, at in layers.items() if not at or int(at[1]) < count}
+        save_file(kept, folder / "model.safetensors", {"format": "pt"})
+        config = json.loads(Path(model, "config.json").read_text()) | {"num_hidden_layers": count}
+        (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def rounded(result: Path) -> dict[str, torch.Tensor]:
+    if result.suffix:
+        return load_file(result)
+    weights = PlainWeights(Origin(str(result), str(result), "float32"), torch.device("cpu"))
+    return dict(weights.read([name for name in weights.entries if re.search(r"_proj|\.w\d", name)]))
+
+
+def put(model: Any, weights: dict[str, torch.Tensor], layers: int) -> None:
+    """Each result replaces all that the one before has."""
+    config = model.config
+    assert len(weights) == layers * (4 + 3 * config.num_local_experts)
+    for name, weight in weights.items():
+        if match := EXPERT.fullmatch(name):
+            stack = model.model.layers[int(match[1])].block_sparse_moe.experts
+            gate, up = stack.gate_up_proj[int(match[2])].chunk(2)
+            down = stack.down_proj[int(match[2])]
+            place = {"w1": gate, "gate_proj": gate, "w3": up, "up_proj": up}.get(match[3], down)
+        else:
+            place = model.get_parameter(name)
+        assert 0 < (place - weight).norm() < 0.5 * weight.norm(), name
+        place.copy_(weight)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a folder")
+    parser.add_argument("book", type=Path)
+    parser.add_argument("other", type=Path, help="another kind of text")
+    parser.add_argument("--peer-python", required=True, help="with peer-requirements.txt")
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--layers", type=int, default=24, help="quantize only the first so many")
+    parser.add_argument("--schemes", nargs="+", default=["w4a16", "nvfp4a16"])
+    given = parser.parse_args()
+    model, data = (
+        first_layers(given.model, given.layers, given.work / "model"),
+        given.work / "ids.jsonl",
+    )
+    data.write_text(
+        "".join(json.dumps(r) + "\n" for r in scoring.calibration(given.model, given.book, 0))
+    )
+    results: dict[str, dict[str, Path]] = {scheme: {} for scheme in given.schemes}
+    for scheme, own in results.items():
+        own["ours"] = given.work / scheme
+        if not own["ours"].exists():
+            words = "compress", model, "--data", data, "--scheme", scheme, "--out", own["ours"]
+            subprocess.run(
+                [sys.executable, "-m", vllm_calib.__name__, *words], check=True, stdout=sys.stderr
+            )
+        for observer, to_all in PEER:
+            out = own[f"{observer}, all experts {to_all}"] = (
+                given.work / f"{scheme}-{observer}-{to_all}.safetensors"
+            )
+            peer = given.peer_python, Path(__file__).with_name("peer_gptq.py")
+            if not out.exists():
+                subprocess.run(
+                    [*peer, model, data, scheme, observer, to_all, out],
+                    check=True,
+                    stdout=sys.stderr,
+                )
+
+    texts = {"book": scoring.held_out(given.model, given.book, 6)}
+    texts["other"] = scoring.windows(given.model, given.other.read_text(), 4)
+    judge, found = scoring.Judge(given.model, texts), dict[str, Any](layers=given.layers)
+    for scheme, own in results.items():
+        kls = {}
+        for name, result in own.items():
+            put(judge.model, rounded(result), given.layers)
+            kls[name] = {text: np.array(each["kl"]) for text, each in judge.scores().items()}
+        found[scheme] = {n: {t: scoring.with_error(kl[t]) for t in texts} for n, kl in kls.items()}
+        ours, found[scheme]["below_the_best"] = kls.pop("ours"), {}
+        for text in texts:
+            best = min((kl[text] for kl in kls.values()), key=np.mean)
+            found[scheme]["below_the_best"][text] = scoring.with_error(
+                (best - ours[text]) / best.mean()
+            )
+        print(scheme, found[scheme], file=sys.stderr)
+    print(json.dumps(found, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""Keep the files of an open run readable, although the next commit of its engine deletes them."""
+
+import os
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+_descriptors: dict[tuple[Path, str], list[int]] = {}
+"""By path and checksum: one for each owner."""
+
+
+def hold(owner: object, files: Iterable[tuple[Path, str]]) -> None:
+    """For as long as `owner` lives."""
+    for key in files:
+        descriptor = os.open(key[0], os.O_RDONLY)
+        _descriptors.setdefault(key, []).append(descriptor)
+        weakref.finalize(owner, _release, key, descriptor)
+
+
+def opened(path: Path, checksum: str) -> BinaryIO:
+    """Read it with pread, since a held file's position is shared."""
+    try:
+        return path.open("rb")
+    except FileNotFoundError:
+        if not (descriptors := _descriptors.get((path, checksum))):
+            raise
+        return os.fdopen(os.dup(descriptors[0]), "rb")
+
+
+def _release(key: tuple[Path, str], descriptor: int) -> None:
+    _descriptors[key].remove(descriptor)
+    if not _descriptors[key]:
+        del _descriptors[key]
+    os.close(descriptor)
