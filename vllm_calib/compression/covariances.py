@@ -34,7 +34,7 @@ def add_expert(
     """For these `rows` of its layer's `inputs`. `first` has its gate's rows, and then up's."""
     if (activate := ACTIVATIONS.get(activation.removesuffix(UNGATED))) is None:
         raise CalibError(f"experts with the activation {activation} cannot be compressed")
-    for piece in rows.to(inputs.device).split(PIECE_VALUES // max(first.shape)):
+    for piece in filter(len, rows.to(inputs.device).split(PIECE_VALUES // max(first.shape))):
         x = inputs[piece].to(first.device)
         product = x @ first.T
         if activation.endswith(UNGATED):

@@ -168,7 +168,8 @@ class TwinGpuWorker(GpuWorker):
 
         def both(kernel, twin):
             def run(*arguments, **totals):
-                twin(*arguments, **twins_of(kernel, totals))
+                fixed = {name: totals[name] for name in totals if name != "paired"}  # those move
+                twin(*arguments, **twins_of(kernel, fixed))
                 kernel(*arguments, **totals)
 
             return run
