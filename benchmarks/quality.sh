@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The quality of a pruned model and of a low-bit GGUF. See docs/shrink/comparing.md.
+# The quality of a low-bit GGUF. See docs/shrink/comparing.md.
 # Usage: quality.sh MODEL_FOLDER TEXT NEW_FOLDER, with llama.cpp's programs on PATH.
 set -euo pipefail
 model=$(realpath "$1") text=$(realpath "$2")
@@ -25,10 +25,4 @@ for kind in ours theirs none; do
   llama-perplexity -m rounded.gguf "${scoring[@]}" --kl-divergence > "$kind.txt"
 done
 
-vllm-calib prune run --ratio 0.25 --out reap
-vllm-calib prune run --ratio 0.25 --by frequency --out frequency
-vllm-calib prune run --ratio 0.25 --by random --seed 0 --out random-0
-vllm-calib prune run --ratio 0.25 --by random --seed 1 --out random-1
-vllm-calib compare "$model" reap frequency random-0 random-1 \
-  --data held-out.txt --text-window 512 --max-prompts 12 --out pruning.json
 grep -E '^(Mean +(PPL\((Q|base)\) |KLD)|Same top p)' ours.txt theirs.txt none.txt
