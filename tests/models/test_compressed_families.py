@@ -16,6 +16,7 @@ QUICK = {
     "nvfp4": ["deepseek_v3", "nemotron_h"],
     "fp8": ["qwen2_moe"],
     "w4a16 --only experts": ["kimi_k25", "gemma4"],
+    "fp8 --prune 0.25": ["qwen3_5_draft"],
 }
 
 
@@ -33,7 +34,7 @@ def host(tiny):
         pytest.param(name, words, marks=[pytest.mark.slow] * (name not in QUICK[words]))
         for name in NAMES
         for words in QUICK
-        if "experts" not in words or name in tiny_models.WITH_EXPERTS
+        if " " not in words or name in tiny_models.WITH_EXPERTS
     ],
 )
 def test_each_weight_lands_where_the_expanded_checkpoints_does(name, words, wide, host, tmp_path):
@@ -50,9 +51,11 @@ def test_each_weight_lands_where_the_expanded_checkpoints_does(name, words, wide
     assert any("w13" in name for name in quantized) == any(
         ".experts." in n for n in tensors_of(out)
     )
-    assert any("o_proj" in name for name in quantized) == (not flags)
+    assert any("o_proj" in name for name in quantized) == ("--only" not in flags)
     assert not any(word in n for n in quantized for word in ("lm_head", "router", ".gate.", "vis"))
 
+    if "--prune" in flags:
+        return
     before, after = tensors_of(model), tensors_of(plain)
     for key in before.keys() & after.keys():
         assert (before[key] - after[key]).norm() <= 0.15 * before[key].norm(), key

@@ -6,7 +6,7 @@ import pickle
 import tempfile
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -53,8 +53,8 @@ class Source:
 
     def __post_init__(self) -> None:
         given = [self.place] if isinstance(self.place, str | os.PathLike) else self.place
-        if isinstance(given, Mapping):
-            raise CalibError("data is a mapping: give a list of rows, or one split of a dataset")
+        if hasattr(given, "keys"):  # a dict or a data frame would give its keys as the texts
+            raise CalibError("data has keys: give a list of rows, or one split of a dataset")
         if not hasattr(given, "features"):  # a dataset may be larger than the memory
             given = tuple(given)
         if isinstance(given, tuple) and places.are_places(given):

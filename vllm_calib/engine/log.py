@@ -9,7 +9,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -58,19 +58,23 @@ def kept(wanted: bool = True, progress: bool = True) -> Iterator[None]:
 @contextmanager
 def diverted() -> Iterator[None]:
     """Around a call into vLLM. Processes that it starts go on writing to the log."""
-    if (file := _Kept.file) is None or sys.stderr is file:
+    if (file := _Kept.file) is None:
         yield
         return
     with ExitStack() as stack:
-        for number, stream in (1, sys.stdout), (2, sys.stderr):
-            stream.flush()
+        for number, name in enumerate(["stdout", "stderr"], 1):
+            (stream := getattr(sys, name)).flush()
             original = os.dup(number)
             stack.callback(os.close, original)
             stack.callback(os.dup2, original, number)
+            stack.callback(stream.flush)
             os.dup2(file.fileno(), number)
+            if stream is not getattr(sys, f"__{name}__"):  # as in a notebook
+                stack.callback(setattr, sys, name, stream)
+                setattr(sys, name, getattr(sys, f"__{name}__"))
         _redirect_handlers(None, file)
-        with redirect_stdout(file), redirect_stderr(file):
-            yield
+        stack.callback(_redirect_handlers, None, file)  # those that an import has made
+        yield
 
 
 @contextmanager
@@ -102,7 +106,7 @@ _streams: dict[logging.Handler, IO[str]] = {}
 
 
 def _redirect_handlers(old: IO[str] | None, new: IO[str] | None) -> None:
-    """Into the file `new`, or out of the file `old`, which a library may have bound at import."""
+    """Into the file `new`, or back out of the file `old`."""
     for name in LOGGERS:
         for handler in logging.getLogger(name).handlers:
             if type(handler) is not logging.StreamHandler:
@@ -110,8 +114,7 @@ def _redirect_handlers(old: IO[str] | None, new: IO[str] | None) -> None:
             if new is not None and handler.stream is not new:
                 _streams[handler], handler.stream = handler.stream, new
             elif old is not None and handler.stream is old:
-                handler.stream = _streams.pop(handler, sys.stderr)
-                vars(handler).pop("flush", None)
+                handler.stream = _streams.pop(handler)
 
 
 def explained(error: CalibError) -> CalibError:

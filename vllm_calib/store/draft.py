@@ -66,9 +66,9 @@ class Draft:
     def refuse_foreign(self) -> None:
         """The folder is deleted in the end, so it must hold nothing of the user's."""
         own = ("model", "run", "state.*", "hidden.*.bin", ".*")
-        if self.folder.exists() and not (
-            self.folder.is_dir() and all(any(map(p.match, own)) for p in self.folder.iterdir())
-        ):
+        held = list(self.folder.iterdir()) if self.folder.is_dir() else []
+        is_marked = not held or self.has_progress or any(p.match(".*.lock") for p in held)
+        if not (self.folder.is_dir() and is_marked and all(any(map(p.match, own)) for p in held)):
             refuse_existing(self.folder)
 
     def state(self) -> State | None:
