@@ -47,7 +47,7 @@ def edited(run, target, change):
     shutil.copytree(run / "calib.stats", target)
     manifest = json.loads((target / "manifest.json").read_text())
     change(manifest)
-    del manifest["manifest_sha256"]
+    manifest.pop("manifest_sha256", None)
     (target / "manifest.json").write_text(json.dumps(manifest))
     return target
 

@@ -20,12 +20,9 @@ def hold(owner: object, files: Iterable[tuple[Path, str]]) -> None:
 
 def opened(path: Path, checksum: str) -> BinaryIO:
     """Read it with pread, since a held file's position is shared."""
-    try:
-        return path.open("rb")
-    except FileNotFoundError:
-        if not (descriptors := _descriptors.get((path, checksum))):
-            raise
+    if descriptors := _descriptors.get((path, checksum)):  # a later commit may reuse the name
         return os.fdopen(os.dup(descriptors[0]), "rb")
+    return path.open("rb")
 
 
 def _release(key: tuple[Path, str], descriptor: int) -> None:
