@@ -1,10 +1,12 @@
 """The command, as users meet it."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -49,10 +51,12 @@ def test_a_run_from_start_to_summary(tiny, data, tmp_path):
     out = tmp_path / "my run"
     command = "run", tiny("granitemoe"), "--data", data, "--out", out
     log = vllm_calib(*command, "--capture", "imatrix", "--max-model-len", 32).stdout
+    kept = Path(re.search(r"its log is (.+)", log)[1]).read_text()
+    for line in "Capture turns prefix caching off", "Capture uses the Triton MoE backend":
+        assert line in kept and line not in log
     for line in [
-        "the engine runs on the CPU",
-        "Capture turns prefix caching off",
-        "Capture uses the Triton MoE backend",
+        "Starting the engine on the CPU",
+        "Enough:   for the imatrix, no: about ",
         "Calibrating: 100%",
         "Tokens:   36 from 2 prompts",
         "Cut:      1 rows, to their first 31 tokens",
@@ -80,7 +84,7 @@ def test_a_run_from_start_to_summary(tiny, data, tmp_path):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize(
-    ("name", "more"), [("llama", []), ("qwen3_moe", [*list(SWITCHES)[1:6], "block-outputs"])]
+    ("name", "more"), [("llama", []), ("qwen3_moe", [*list(SWITCHES)[1:7], "block-outputs"])]
 )
 def test_the_default_is_the_cheap_statistics_and_those_switched_on(
     name, more, tiny, tmp_path, variables

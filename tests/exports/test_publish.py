@@ -54,7 +54,7 @@ def test_the_result_is_ready_to_publish(words, model, tmp_path, capfd):
     finally:
         os.umask(before)
     files = {str(path.relative_to(out)): path for path in out.rglob("*") if path.is_file()}
-    assert files.keys() - {"pruning.json"} == {
+    assert files.keys() - {"pruning.json", "calib.imatrix.gguf"} == {
         *("config.json", "generation_config.json", "README.md", *KEPT),
         *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
         *("model.safetensors", "model.safetensors.index.json"),

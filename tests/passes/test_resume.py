@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 from helpers.checks.half_checks import assert_halves, before_the_cut, noting_the_cut
-from helpers.checks.signal_checks import assert_signals
+from helpers.checks.signal_checks import SWITCHES, assert_signals
 from helpers.checks.trace_checks import FLAGS, assert_same_run, read_rows, trace_of, write_prompts
 from helpers.forked import command, kill, on_write
 from helpers.processes import TESTS, write_jsonl
@@ -188,4 +188,5 @@ def test_a_checkpoint_of_version_1_resumes(tmp_path):
         "run", model, "--data", fixture / "prompts.jsonl", "--out", out, *flags, "--resume"
     )
     assert (result.status, "Resuming after" in result.output) == (0, True)
-    assert_signals(out, trace_of(model, read_rows(out / "calib.jsonl"), False))
+    begun_with = [name for name in SWITCHES if name != "expert-pairs"]
+    assert_signals(out, trace_of(model, read_rows(out / "calib.jsonl"), False), begun_with)

@@ -121,7 +121,8 @@ def test_a_stored_checkpoint_resumes(tmp_path):
     out = shutil.copytree(fixtures / "stages-v1", tmp_path / "resumed")
     ended = forked.command("run", given[0], "--data", given[1], "--out", out, "--resume")
     assert (ended.status, "Resuming after layer 0" in ended.output) == (0, True)
-    calibrate(*given, tmp_path / "whole")
+    begun_with = list(open_run(fixtures / "stages-v1/calib.stages/0000.stats").facts.statistics)
+    calibrate(*given, tmp_path / "whole", capture=begun_with)
     assert_same_statistics(out, tmp_path / "whole")
 
 

@@ -154,7 +154,7 @@ def test_a_record_with_every_statistic_opens_whole():
             field: sum(float(f[field].astype(np.float64).sum()) for f in sites.values())
             for field in next(iter(sites.values()))
         }
-        for name in SWITCHES
+        for name in stored.manifest["statistics"]
         if (sites := stored.statistic(name))
     }
     expected = json.loads((EVERY_STATISTIC / "totals.json").read_text())

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_calib.config.generation import Generation
+from vllm_calib.engine import log
 from vllm_calib.engine.feed import EngineFeed, Output, Request
 from vllm_calib.engine.launch import Launch
 from vllm_calib.engine.replicas import Replicas, cause_of
@@ -81,7 +82,7 @@ def started_replicas(
     if os.path.exists(model):  # noqa: PTH110  # an actor has another working directory
         model = os.path.abspath(model)  # noqa: PTH100
     launch = replace(launch, model=model, arguments=arguments)
-    level = {name: os.environ[name] for name in ["VLLM_LOGGING_LEVEL"] if name in os.environ}
+    level = {"VLLM_LOGGING_LEVEL": log.level_elsewhere()}
     with _connected(address) as ray:
         resources = _resources(ray.nodes(), count, tensors * stages * engines)
         kind = ray.remote(Replica).options(**resources)

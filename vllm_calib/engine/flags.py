@@ -16,7 +16,8 @@ def parse_engine_flags(flags: Sequence[str]) -> dict[str, Any]:
     """The EngineArgs keywords that the flags change."""
     if not flags:
         return {}
-    with Settings(()).exported():  # vLLM picks its platform by the variables
+    # vLLM picks its platform by the variables.
+    with Settings(()).exported(), log.diverted():
         return _parsed(flags)
 
 
@@ -33,10 +34,9 @@ def check_keywords(given: Iterable[str], function: Callable[..., Any]) -> None:
 
 
 def _parsed(flags: Sequence[str]) -> dict[str, Any]:
-    with log.diverted():
-        require_platform()
-        from vllm import EngineArgs
-        from vllm.utils.argparse_utils import FlexibleArgumentParser
+    require_platform()
+    from vllm import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     def refuse(message: str) -> NoReturn:
         raise CalibError(message)

@@ -55,6 +55,11 @@ def kept(wanted: bool = True, progress: bool = True) -> Iterator[None]:
                 path.unlink()
 
 
+def level_elsewhere() -> str:
+    """For a replica, whose log Ray prints here."""
+    return os.environ.get("VLLM_LOGGING_LEVEL", "ERROR" if _Kept.file else "INFO")
+
+
 @contextmanager
 def diverted() -> Iterator[None]:
     """Around a call into vLLM. Processes that it starts go on writing to the log."""

@@ -46,7 +46,7 @@ class Engine:
 
 def start(launch: Launch) -> Engine:
     with (
-        log.ticking("Starting the engine"),
+        log.ticking("Starting the engine" + " on the CPU" * (not gpus.visible())),
         log.diverted(),
         _interruptible(),
         launch.settings.exported(),

@@ -34,6 +34,7 @@ def held_by(worker):
     return {
         "weights": sum(weight.nbytes for weight in runner.get_model().parameters()),
         "statistics": statistics,
+        "domains": runner.calib.expected_domains,
         "request_cache": max_memory_usage_bytes(runner.vllm_config, specs),
         "growth_limits": [growth_limit(runner.vllm_config, n, SPARE) for n in (SPARE, 1)],
         "token_cache": sum(
@@ -58,6 +59,7 @@ def assert_memory_as_planned(llm, model, arguments):
         assert plan.token_cache() == held["token_cache"]
         assert held["growth_limits"] == [SPARE - 2 * held["request_cache"], 1]
         sizes = plan.statistics() | {"input-covariance": sum(plan.covariance(BUFFER_GROWTH))}
+        sizes["expert-pairs"] = sizes.get("expert-pairs", 0) * held["domains"]
         for name, size in held["statistics"].items():
             if name == "input-covariance" and setup.tensors > 1:  # the plan has the worst turns
                 assert 0.99 * size <= sizes[name] <= 1.3 * size

@@ -37,7 +37,7 @@ def assert_same_record(found, expected):
     assert_same_statistics(found, expected)
     ours, theirs = (open_run(out).manifest for out in (found, expected))
     assert set(ours) == set(theirs)
-    for key in set(theirs) - {"commit", "statistics", "half"}:
+    for key in set(theirs) - {"commit", "statistics", "half", "manifest_sha256"}:
         assert ours[key] == theirs[key], key
     names = ({path.name for path in out.glob("calib*")} for out in (found, expected))
     assert next(names) == next(names)
