@@ -30,7 +30,7 @@ NAMES = [*tiny_models.MODELS, *tiny_models.RECENT_VARIANTS, "glm4_draft", "qwen3
 DENSE = [*tiny_models.DENSE, *tiny_models.RECENT_DENSE]
 LATENT = [name for name in NAMES if "kv_lora_rank" in (tiny_models.MODELS.get(name) or {})]
 LIKE_OTHERS = [
-    *("granite", "mistral", "qwen2", "qwen3", "qwen2_moe", "glm4_moe", "deepseek_v2", "qwen3_next"),
+    *("granite", "mistral", "qwen2", "qwen3", "glm4_moe", "deepseek_v2", "qwen3_next"),
     *("qwen3_5_moe", "qwen3_5", "glm4_moe_lite", "deepseek_v32", "gemma3_text", "nemotron_dense"),
     *("nemotron_latent", "mixtral", "hunyuan_v1_moe", "deepseek_v3", "llama", "qwen3_moe"),
 ]

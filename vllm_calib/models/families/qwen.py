@@ -58,10 +58,15 @@ QWEN2_MOE = Family(
     ("Qwen2MoeForCausalLM",),
     Gguf("QWEN2MOE"),
     MOE,
+    cache_scale="attn.{}_scale",
     on_every_stage=("embedding", "head"),
 )
-QWEN3_MOE = replace(
-    QWEN2_MOE, name="Qwen3 MoE", architectures=("Qwen3MoeForCausalLM",), gguf=Gguf("QWEN3MOE")
+QWEN3_MOE = Family(
+    "Qwen3 MoE",
+    ("Qwen3MoeForCausalLM",),
+    Gguf("QWEN3MOE"),
+    MOE,
+    on_every_stage=("embedding", "head"),
 )
 QWEN3_VL_MOE = replace(
     QWEN3_MOE,
