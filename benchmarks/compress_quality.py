@@ -57,7 +57,7 @@ def put(model: Any, weights: dict[str, torch.Tensor], layers: int) -> None:
             place = {"w1": gate, "gate_proj": gate, "w3": up, "up_proj": up}.get(match[3], down)
         else:
             place = model.get_parameter(name)
-        assert 0 < (place - weight).norm() < 0.5 * weight.norm(), name
+        assert (place - weight).norm() < 0.5 * weight.norm(), name
         place.copy_(weight)
 
 

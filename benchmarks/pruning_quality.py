@@ -65,6 +65,7 @@ def main() -> None:
             scoring.calibration(given.model, given.book, n),
             given.runs / str(n),
             resume=True,
+            progress=False,
         )
         for n in range(SAMPLES)
     ]
