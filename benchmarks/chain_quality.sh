@@ -18,5 +18,5 @@ convert_hf_to_gguf.py pruned --outtype f16 --outfile f16.gguf
 for folder in pruned fresh; do
   llama-quantize --imatrix $folder/calib.imatrix.gguf f16.gguf Q2_K.gguf Q2_K
   llama-quantize --allow-requantize Q2_K.gguf rounded.gguf F32
-  llama-perplexity -m rounded.gguf -f held-out.txt -c 512 --chunks 8 --no-escape 2>&1 | grep Final
+  llama-perplexity -m rounded.gguf -f held-out.txt -c 512 --chunks 8 --no-escape 2>&1 | grep 'Final estimate'
 done

@@ -122,7 +122,16 @@ def test_offloaded_weights_are_captured_and_not_reloaded_in_place(tiny, data, tm
     assert_signals(tmp_path / "run", signal_oracle.trace(second, PROMPTS, DOMAINS))
 
 
-def test_ten_swaps_leak_no_memory(tiny):
+@pytest.fixture
+def unfragmented():
+    """Forked engines inherit it. glibc's heap would vary by a tiny model's size with each swap."""
+    mallopt, mmap_threshold = ctypes.CDLL(None).mallopt, -3
+    mallopt(mmap_threshold, 1 << 16)
+    yield
+    mallopt(mmap_threshold, 1 << 25)
+
+
+def test_ten_swaps_leak_no_memory(tiny, unfragmented):
     first, second, dense = tiny("qwen3_moe"), tiny("qwen3_moe", 1), tiny("llama")
     process, held, swaps = psutil.Process(), [], []
     with Calibrator(first, enforce_eager=True, **ENGINE) as live:
