@@ -17,7 +17,8 @@ EXPERTS, TOP_K, WIDTH, TILES = 128, 8, 2048, 16
 
 def measure(tokens: int, block: int) -> dict[str, float]:
     weights, ids = torch.rand(tokens, EXPERTS).topk(TOP_K)
-    routing = Routing(weights, ids.int(), *moe_align_block_size(ids.int(), block, EXPERTS), block)
+    in_order, owners, padded = moe_align_block_size(ids.int(), block, EXPERTS)
+    routing = Routing(weights, ids.int(), in_order, owners, padded, block)
     squares, counts = torch.rand(TILES, tokens * TOP_K), torch.zeros(1, EXPERTS, EXPERTS).long()
     sums, products = counts.double(), torch.rand(tokens, TOP_K, WIDTH, dtype=torch.bfloat16)
     totals = PairTotals(sums, counts, torch.tensor([sums.data_ptr(), counts.data_ptr()]))
