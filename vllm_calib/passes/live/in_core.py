@@ -11,8 +11,12 @@ from vllm_calib.capture.overrides import exits
 from vllm_calib.config.settings import Settings
 
 
-def engine_started(core: Any) -> None:
+def engine_starting() -> None:
+    """A driver may be killed before it has answered its engine, which would wait for minutes."""
     end_with_driver()
+
+
+def engine_started(core: Any) -> None:
     if exits.is_recording() and not process.is_alone(core.vllm_config):
         core.calib_recorder = EngineRecorder(core)
 
