@@ -25,8 +25,6 @@ def table() -> str:
 def _cell(family: Family, output: Output) -> str:
     if refusal(output, {"architectures": list(family.architectures)}, family.moe is not None):
         return "No"
-    if output == "compress" and family.no_schemes:
-        return f"Not {' or '.join(family.no_schemes)}"
     return "Untested" if output in family.untested else "Yes"
 
 

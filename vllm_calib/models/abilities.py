@@ -94,12 +94,6 @@ def require(output: Output, config: dict[str, Any], has_experts: bool) -> None:
         raise CalibError(f"cannot {output}: {cause}")
 
 
-def require_scheme(scheme: str, config: dict[str, Any]) -> None:
-    require("compress", config, True)
-    if cause := FAMILIES[architecture_of(config)].no_schemes.get(scheme):
-        raise CalibError(f"cannot compress as {scheme}: {cause}")
-
-
 def outputs(
     config: dict[str, Any], has_experts: bool, capture: tuple[str, ...]
 ) -> dict[Output, dict[str, Any]]:

@@ -110,8 +110,6 @@ class Family:
     """What vLLM builds on each pipeline stage, though one uses it."""
     no_fp8: str | None = None
     """Why `export fp8` and `compress` refuse it."""
-    no_schemes: Mapping[str, str] = field(default_factory=dict)
-    """Further ones that `compress` refuses, and why."""
     no_fp8_cache: str | None = None
     """Why it refuses --kv-cache."""
     cache_scale: str = "{}_scale"

@@ -15,9 +15,14 @@ from vllm_calib.store.writer import Draft, write_record
 
 
 def commit(
-    workers: Workers, path: Path, facts: Facts, replacing: Run | None = None, is_last: bool = True
+    workers: Workers,
+    path: Path,
+    facts: Facts,
+    replacing: Run | None = None,
+    is_last: bool = True,
+    base: Run | None = None,
 ) -> Run:
-    with committing(workers, path, facts, replacing, is_last) as draft:
+    with committing(workers, path, facts, replacing, is_last, base) as draft:
         pass
     return draft.run
 

@@ -45,7 +45,7 @@ def answer(asked: Question) -> tuple[dict[str, Any], Streamed | None, Verdict]:
     (setup, left_out), recipe, out = _setup(asked), asked.recipe, asked.out
     streamed: Streamed | None
     if recipe:
-        abilities.require_scheme(recipe.scheme, setup.shape.config)
+        abilities.require("compress", setup.shape.config, setup.shape.has_experts)
         streamed = for_solving(replace(setup, settings=SOLVING), asked.stream_layers, asked.tokens)
         each = verdicts.of_solving(streamed, recipe, verdicts.free_bytes(out) if out else None)
     elif streamed := choose(setup, asked.stream_layers, asked.generates, asked.tokens):

@@ -35,7 +35,7 @@ def compress_job(job: Job, target: Path, recipe: Recipe | None, pruning: Pruning
         job.model, job.engine_args.get("revision"), job.engine_args.get("hf_token")
     )
     if recipe:
-        abilities.require_scheme(recipe.scheme, config)
+        abilities.require("compress", config, has_experts=True)
     if pruning:
         check_config(config, pruning)
     given = job.engine_args | parse_engine_flags(job.engine_flags)

@@ -16,7 +16,7 @@ from vllm_calib.engine.facts import describe
 from vllm_calib.engine.workers import Workers
 from vllm_calib.errors import CalibError
 from vllm_calib.exports.outputs import export_all
-from vllm_calib.passes.commit import committing
+from vllm_calib.passes.commit import commit
 from vllm_calib.statistics import has_sidecar
 from vllm_calib.store.layout import Layout
 from vllm_calib.store.live import earlier_capture
@@ -96,8 +96,6 @@ class Recorder:
                 if has_sidecar(self.settings.capture) and layout.sidecars.exists():
                     shutil.rmtree(layout.sidecars)
         is_last = self.closed.is_set()
-        with committing(self.workers, layout.stats, self.facts, self.run, is_last, base) as draft:
-            pass
-        self.run = draft.run
+        self.run = commit(self.workers, layout.stats, self.facts, self.run, is_last, base)
         if self.adds:
             self.workers.call(Clear())
