@@ -239,7 +239,8 @@ class OpenFile(Call[Places]):
         collector.settle()
         read = collector.part if self.is_part else collector.stored
         found = {site: read(site, domains) for site in self.sites if site in collector.sites}
-        session.transfer.offer(self.statistic, found)
+        live = (tensor for site in collector.sites.values() for tensor in site.fields.values())
+        session.transfer.offer(self.statistic, found, live)
         parts = found if self.is_part else {}
         return {site: {name: collector.place(site, name) for name in parts[site]} for site in parts}
 

@@ -108,7 +108,7 @@ class Workers:
         totals = defaultdict[str, Total](lambda: Total(DECLARED[statistic]))
         while files:
             place_of = places.pop()
-            for site, fields in parse_sites(bytes(files.pop())).items():
+            for site, fields in parse_sites(files.pop()).items():
                 totals[site].add(fields, place_of[site])
         for site in filter(base.__contains__, sites):
             totals[site].add_first(base[site])

@@ -6,6 +6,7 @@ holds the tiles on and below the diagonal, row by row. Rows of unequal length wo
 kernel's registers, so packing them waits until the sums are stored.
 """
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -89,7 +90,12 @@ def triangle_shape(width: int) -> tuple[int, int, int]:
 
 def packed(triangles: Tensor, width: int) -> Tensor:
     """On the host, as [experts, width * (width + 1) / 2]: (i, j) is at i * (i + 1) / 2 + j."""
-    return triangles.cpu().flatten(1).index_select(1, _places(width))
+    places = _places(width).to(triangles.device, torch.int32)
+    # NumPy asks for large pages, which take a fraction of the time to fill.
+    found = torch.from_numpy(np.empty((len(triangles), len(places)), np.float32))
+    for row, tiles in zip(found, triangles, strict=True):
+        row.copy_(tiles.flatten().index_select(0, places))
+    return found
 
 
 def unpacked(sums: Tensor, width: int) -> Tensor:

@@ -3,16 +3,15 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-import safetensors
 
 from vllm_calib.config.registry import STATISTICS
 from vllm_calib.errors import CalibError, one_line, suggestion
@@ -20,18 +19,13 @@ from vllm_calib.models.sites import by_site
 from vllm_calib.store import held
 from vllm_calib.store.layout import Layout
 from vllm_calib.store.manifest import CHECKSUM, File, Manifest, Parts
+from vllm_calib.store.tensor_file import arrays_in
+from vllm_calib.system.overlap import beside
 
 MANIFEST = "manifest.json"
 PREVIOUS = "manifest.previous.json"
 """In a checkpoint: the commit before the last."""
-PIECE_BYTES = 1 << 26
-DTYPES: dict[str, Any] = {
-    "I64": np.int64,
-    "F64": np.float64,
-    "F32": np.float32,
-    "F16": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-}
+PIECE_BYTES = 1 << 24
 
 Fields = dict[str, np.ndarray]
 
@@ -130,18 +124,10 @@ def open_manifest(file: Path) -> Run:
 
 def read_pieces(folder: Path, entry: File) -> Iterator[bytes]:
     """The file of a manifest's entry. Its checksum is tested after the last piece."""
-    path, digest = folder / entry.file, hashlib.sha256()
-    try:
-        with held.opened(path, entry.sha256) as file:
-            at, size = 0, os.fstat(file.fileno()).st_size
-            while piece := os.pread(file.fileno(), min(PIECE_BYTES, size), at):
-                at += len(piece)
-                digest.update(piece)
-                yield piece
-    except OSError as error:
-        raise CalibError(f"cannot read {path}: {one_line(error)}") from error
-    if digest.hexdigest() != entry.sha256:
-        raise CalibError(f"{path} is damaged: its checksum differs from the manifest's")
+    with _checking(folder, entry) as (descriptor, size, check):
+        yield from check(
+            os.pread(descriptor, PIECE_BYTES, at) for at in range(0, size, PIECE_BYTES)
+        )
 
 
 def require_intact(run: Run) -> None:
@@ -151,16 +137,28 @@ def require_intact(run: Run) -> None:
 
 
 def load_sites(folder: Path, entry: File) -> dict[str, Fields]:
-    return parse_sites(b"".join(read_pieces(folder, entry)))
+    with _checking(folder, entry) as (descriptor, size, check):
+        content = np.empty(size, np.uint8)
+        places = ((content[at : at + PIECE_BYTES], at) for at in range(0, size, PIECE_BYTES))
+        deque(check(piece[: os.preadv(descriptor, [piece], at)] for piece, at in places), 0)
+    return parse_sites(content)
 
 
-def parse_sites(content: bytes) -> dict[str, Fields]:
-    arrays: Fields = {}
-    # safetensors.numpy.load knows no bfloat16.
-    for key, tensor in sorted(safetensors.deserialize(content), key=lambda item: item[0]):
-        array = np.frombuffer(tensor["data"], DTYPES[tensor["dtype"]])
-        arrays[key] = array.reshape(tensor["shape"])
-    return by_site(arrays)
+def parse_sites(content: bytearray | np.ndarray) -> dict[str, Fields]:
+    return by_site(arrays_in(content))
+
+
+@contextmanager
+def _checking(folder: Path, entry: File) -> Iterator[tuple[int, int, Callable[..., Iterator[Any]]]]:
+    """Yields the open file, its size, and a function through which all its pieces must pass."""
+    path, digest = folder / entry.file, hashlib.sha256()
+    try:
+        with held.opened(path, entry.sha256) as file:
+            yield file.fileno(), os.fstat(file.fileno()).st_size, partial(beside, digest.update)
+    except OSError as error:
+        raise CalibError(f"cannot read {path}: {one_line(error)}") from error
+    if digest.hexdigest() != entry.sha256:
+        raise CalibError(f"{path} is damaged: its checksum differs from the manifest's")
 
 
 def _read(file: Path) -> bytes:

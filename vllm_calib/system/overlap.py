@@ -1,0 +1,20 @@
+"""Let the steps of a copy, such as hashing and writing, run beside each other."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def beside(work: Callable[[T], object], items: Iterable[T]) -> Iterator[T]:
+    """Yield each item while a thread does `work` on it. All of that is done when this ends."""
+    with ThreadPoolExecutor(1) as pool:
+        last: Future[object] | None = None
+        for item in items:
+            if last is not None:
+                last.result()
+            last = pool.submit(work, item)
+            yield item
+        if last is not None:
+            last.result()
