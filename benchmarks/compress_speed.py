@@ -4,9 +4,9 @@ import argparse
 import json
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import streaming
@@ -34,22 +34,37 @@ def measure(model: Path, out: Path, gib: int) -> dict[str, Any]:
     }
 
 
+def measure_peer(python: str, folder: Path, batch: int, layers: int) -> dict[str, Any]:
+    """On two layers, with each expert on its own tokens only, which is its fastest setting."""
+    model = streaming.write(folder / "two-layers", streaming.QWEN, {"num_hidden_layers": 2})
+    data = streaming.write_data(folder / "peer.jsonl", streaming.PROMPTS)
+    words = model, data, "w4a16", "default", "false", folder / "peer", batch
+    command = [python, streaming.HERE / "peer_gptq.py", *map(str, words)]
+    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+    found = json.loads(printed.splitlines()[-1])
+    each = round(found["solved_at"][1] - found["solved_at"][0], 1)
+    whole = round(found["seconds"] + (layers - 2) * each)
+    return found | {"batch": batch, "seconds_a_layer": each, "projected_seconds": whole}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--peer-python", help="with peer-requirements.txt, to time it on qwen too")
+    parser.add_argument("--peer-batch", type=int, default=32, help="prompts in its batches")
+    parser.add_argument("--out-under", help="where results go, if the disk lacks 80 GB")
     given = parser.parse_args()
     found: dict[str, Any] = {"gpu": gpus.visible()[0].name}
     for name in given.cases:
         like, changes, gib = CASES[name]
-        with tempfile.TemporaryDirectory() as folder:
-            model, out = streaming.write(Path(folder, "model"), like, changes), Path(folder, "out")
-            found[name] = measure(model, out, gib)
+        with TemporaryDirectory() as folder, TemporaryDirectory(dir=given.out_under) as results:
+            model = streaming.write(Path(folder, "model"), like, changes)
+            found[name] = measure(model, Path(results, "out"), gib)
             if given.peer_python and name == "qwen":
-                peer = given.peer_python, streaming.HERE / "peer_gptq.py", streaming.cold(model)
-                words = *peer, out.with_suffix(".jsonl"), "w4a16", "default", "false", f"{out}-peer"
-                printed = subprocess.run(words, check=True, stdout=subprocess.PIPE).stdout
-                found[name]["peer_seconds"] = float(printed.split()[-1])
+                layers = changes["num_hidden_layers"]
+                found["peer"] = measure_peer(
+                    given.peer_python, Path(folder), given.peer_batch, layers
+                )
         print(found, file=sys.stderr)
     print(json.dumps(found, indent=2))
 

@@ -1,6 +1,7 @@
-"""llm-compressor's GPTQ: MODEL IDS.jsonl SCHEME OBSERVER ALL_EXPERTS OUT. It prints its seconds.
+"""llm-compressor's GPTQ: MODEL IDS.jsonl SCHEME OBSERVER ALL_EXPERTS OUT [BATCH].
 
-OUT gets the rounded weights in float32, or if it has no suffix, the compressed model.
+OUT gets the rounded weights in float32, or if it has no suffix, the compressed model. It prints its
+seconds, and those at the end of each layer's solving, as JSON.
 """
 
 import json
@@ -19,7 +20,9 @@ from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM
 
 
-def main(folder: str, data: str, name: str, observer: str, all_experts: str, out: str) -> None:
+def main(
+    folder: str, data: str, name: str, observer: str, all_experts: str, out: str, batch: str = "1"
+) -> None:
     began, dtype = time.perf_counter(), "auto" if torch.cuda.is_available() else torch.float32
     with load_context():
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
@@ -27,10 +30,17 @@ def main(folder: str, data: str, name: str, observer: str, all_experts: str, out
     if observer != "default":
         scheme.weights.observer = observer
     lines = Path(data).read_text().splitlines()
-    rows: Any = [
-        {"input_ids": torch.tensor([json.loads(line)["prompt_token_ids"]])} for line in lines
-    ]
+    ids = torch.tensor([json.loads(line)["prompt_token_ids"] for line in lines])
+    rows: Any = [{"input_ids": some} for some in ids.split(int(batch))]
     ignored = ["lm_head", "re:.*mlp.gate$", "re:.*router.*"]
+    solved_at, solve = [], GPTQModifier.compress_modules
+
+    def noted(modifier: Any) -> None:
+        has_work = bool(modifier._hessians)
+        solve(modifier)
+        solved_at.extend([round(time.perf_counter() - began, 1)] * has_work)
+
+    GPTQModifier.compress_modules = noted
     oneshot(
         model,
         processor=object(),  # the data is already token ids
@@ -45,7 +55,7 @@ def main(folder: str, data: str, name: str, observer: str, all_experts: str, out
         )
     else:
         model.save_pretrained(out, save_compressed=True)
-    print(round(time.perf_counter() - began, 1))
+    print(json.dumps({"seconds": round(time.perf_counter() - began, 1), "solved_at": solved_at}))
 
 
 if __name__ == "__main__":

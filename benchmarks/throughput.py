@@ -26,6 +26,7 @@ CUT = {"VLLM_CALIB_MAX_LAYER": str(WINDOW - 1)}
 WIDE = {"hf_overrides": {"num_hidden_layers": 24, "num_experts": 256, "moe_intermediate_size": 512}}
 # Enough for each workload, and little enough for two engines on one card.
 SHARING = {"kv_cache_memory_bytes": 6700 << 20, "gpu_memory_utilization": 0.05}
+GEMMA, GPT_OSS = ({"model": str(HERE / f"{name}-shape")} for name in ("gemma-4-26b", "gpt-oss-20b"))
 USUAL = ["cheap", "covariance", "early-exit"]
 
 
@@ -34,6 +35,7 @@ class Case(NamedTuple):
     """None for stock vLLM itself."""
     variables: dict[str, str]
     engine: dict[str, Any]
+    workloads: tuple[str, ...] = tuple(WORKLOADS)
 
 
 CASES = {
@@ -45,6 +47,10 @@ CASES = {
     "off": Case("stock", {}, {}),
     "stock-256": Case(None, {}, WIDE),
     "cheap-256": Case("stock-256", CHEAP, WIDE),
+    "stock-gemma": Case(None, {}, GEMMA, ("prefill",)),
+    "gemma": Case("stock-gemma", CHEAP, GEMMA, ("prefill",)),
+    "stock-gpt-oss": Case(None, {}, GPT_OSS, ("prefill",)),
+    "gpt-oss": Case("stock-gpt-oss", CHEAP, GPT_OSS, ("prefill",)),
 }
 
 
@@ -72,7 +78,8 @@ def run_yardsticks(
         for case, flags in cases:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             words = [HERE / "yardstick.py", folder / "result.json", repeats]
-            words += [json.dumps(case.engine | engine), "--ready", folder / "ready", *flags]
+            words += [json.dumps(case.engine | engine), "--ready", folder / "ready"]
+            words += ["--workloads", *case.workloads, *flags]
             process = subprocess.Popen(
                 [sys.executable, *map(str, words)],
                 env=cold_environment(case.baseline is None, folder) | case.variables,
@@ -136,6 +143,7 @@ def parse() -> argparse.Namespace:
     add("--thorough", action="store_true", help="small batches, skew and a profile, for cheap")
     add("--profile", action="store_true", help="step and kernel times, for every case")
     add("--side-by-side", action="store_true", help="start two engines at once; needs 140 GiB")
+    add("--all-at-once", action="store_true", help="the same for all cases, if they fit together")
     add("--peer-python", help="also time the peer, with this interpreter that has Transformers 5")
     add("--compressor-python", help="also time llm-compressor, with this interpreter that has it")
     return parser.parse_args()
@@ -143,6 +151,7 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     given = parse()
+    given.side_by_side |= given.all_at_once
     engine = (SHARING if given.side_by_side else {}) | json.loads(given.engine)
     results: dict[str, Any] = {"engine": engine}
     thorough = ["--profile", "--workloads", *WORKLOADS, *FURTHER] if given.thorough else []
@@ -154,6 +163,9 @@ def main() -> None:
             cases = [(CASES[n], plain + thorough * (n in ("cheap", "stock"))) for n in group]
             results.update(zip(group, run_yardsticks(cases, given.repeats, engine), strict=True))
 
+    if given.all_at_once:
+        pairs = ((name, str(CASES[name].baseline)) for name in given.cases if name != "job")
+        run(*dict.fromkeys(name for pair in pairs for name in pair))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for name in given.cases:

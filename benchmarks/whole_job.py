@@ -14,16 +14,18 @@ PROMPTS, LENGTH = 512, 2048
 
 
 def run_job(folder: Path, environment: dict[str, str], stock: dict[str, Any]) -> dict[str, Any]:
-    """Beside stock's start-up and its time for as many tokens."""
+    """With empty caches and again with warm ones, beside stock's cold start and as many tokens."""
     rng, data = random.Random(0), folder / "ids.jsonl"
     rows = ({"prompt_token_ids": rng.choices(range(150_000), k=LENGTH)} for _ in range(PROMPTS))
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    words = ["-m", "vllm_calib", "run", MODEL, "--data", data, "--out", folder / "run"]
-    words += ["--load-format", "dummy", "--worker-cls", "yardstick_worker.SeededWorker"]
-    started = time.perf_counter()
-    command = [sys.executable, *map(str, words)]
-    subprocess.run(command, env=environment, check=True, stdout=sys.stderr)
-    seconds = time.perf_counter() - started
+    words = ["-m", "vllm_calib", "run", MODEL, "--data", data, "--load-format", "dummy"]
+    words += ["--worker-cls", "yardstick_worker.SeededWorker", "--out"]
+    found = {}
+    for name in "cold_seconds", "seconds":
+        started = time.perf_counter()
+        command = [sys.executable, *map(str, words), str(folder / name)]
+        subprocess.run(command, env=environment, check=True, stdout=sys.stderr)
+        found[name] = round(time.perf_counter() - started, 1)
     theirs = stock["ready_seconds"] + PROMPTS * LENGTH / max(stock["prefill"])
-    found = {"seconds": round(seconds, 1), "stock_seconds": round(theirs, 1)}
-    return found | {"time_ratio": round(seconds / theirs, 3)}
+    ratio = round(found["cold_seconds"] / theirs, 3)
+    return found | {"stock_seconds": round(theirs, 1), "time_ratio": ratio}

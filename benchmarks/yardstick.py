@@ -18,6 +18,7 @@ from step_times import StepTimer
 
 MODEL = Path(__file__).with_name("qwen3-30b-a3b-shape")
 ENGINE = {
+    "model": str(MODEL),
     "load_format": "dummy",
     "skip_tokenizer_init": True,
     "enable_prefix_caching": False,
@@ -34,10 +35,11 @@ FURTHER = {
     "skewed-prefill": (48, 2048, 1),
     "skewed-decode": (256, 16, 96),
 }
-PROFILED = {"prefill": (8, 2048, 1), "decode": (256, 16, 8)}
+PROFILED = {"prefill": (8, 2048, 1), "decode": (256, 16, 8), "decode-1": (1, 16, 8)}
 # vLLM's dummy weights are almost zero, and would send all tokens to the same experts.
 # Small writes to the residual stream keep the tokens distinct through every layer.
-WEIGHT_SCALES = {"embed_tokens": 1.0, "o_proj": 0.002, "w2_weight": 0.002, "down": 0.002, "": 0.02}
+WEIGHT_SCALES = {"embed": 1.0, "o_proj": 0.002, "w2_weight": 0.002, "down": 0.002, "": 0.02}
+STOP_TOKENS = [151_643, 151_645]
 SKEW = 0.5
 """A part that all embeddings share, which makes the routers favour some experts."""
 
@@ -46,7 +48,9 @@ def seed(model: torch.nn.Module, skewed: bool = False) -> None:
     torch.manual_seed(0)
     for name, parameter in model.named_parameters():
         scale = next(scale for part, scale in WEIGHT_SCALES.items() if part in name)
-        if parameter.dim() == 1:
+        if name.endswith("bias"):
+            torch.nn.init.zeros_(parameter)
+        elif parameter.dim() == 1:
             torch.nn.init.ones_(parameter)
         else:
             torch.nn.init.normal_(parameter, SKEW * (skewed and "embed_tokens" in name), scale)
@@ -85,7 +89,7 @@ class WorkerCalls:
 
     def describe(self) -> dict[str, Any]:
         runner = self.model_runner
-        experts = runner.get_model().model.layers[0].mlp.experts
+        experts = next(m for m in runner.get_model().modules() if hasattr(m, "w2_weight"))
         found = {
             "moe_backend": experts.quant_method.unquantized_backend.value,
             "weights_mib": sum(weight.nbytes for weight in runner.get_model().parameters()) >> 20,
@@ -111,7 +115,9 @@ def generate(llm: Any, requests: int, prompt_tokens: int, new_tokens: int) -> tu
     seeded = torch.Generator().manual_seed(1)
     ids = torch.randint(150_000, (requests, prompt_tokens), generator=seeded).tolist()
     prompts = [{"prompt_token_ids": row} for row in ids]
-    greedy = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
+    greedy = SamplingParams(
+        temperature=0, max_tokens=new_tokens, stop_token_ids=STOP_TOKENS, detokenize=False
+    )
     # Queue all requests first. If they raced the scheduler, each run would form other batches,
     # and Triton would stop to compile vLLM's MoE kernel for them, for seconds.
     llm.sleep(level=0)
@@ -136,7 +142,7 @@ def measure(
         return llm.collective_rpc(method, args=arguments)[0]
 
     started = time.perf_counter()
-    llm = vllm.LLM(str(MODEL), **ENGINE | engine_arguments)
+    llm = vllm.LLM(**ENGINE | engine_arguments)
     config = llm.llm_engine.vllm_config
     result = {
         "vllm": vllm.__version__,
@@ -166,12 +172,14 @@ def measure(
     result |= call("describe")
     if profile:
         call("seed_weights")
-        call("watch_steps")
-        generate(llm, *WORKLOADS["decode"])
-        result["decode_step_ms"] = call("watched_steps")
-        first_steps = [generate(llm, *WORKLOADS["decode"][:2], 1)[1] for _ in range(9)]
-        result["decode_prompts_ms"] = round(1000 * median(first_steps))
-        for name in PROFILED:  # last, since the profiler slows all that follows
+        for name in filter(workloads.__contains__, ("decode", "decode-1")):
+            call("watch_steps")
+            generate(llm, *(WORKLOADS | FURTHER)[name])
+            result[f"{name}_step_ms"] = call("watched_steps")
+        if "decode" in workloads:
+            first_steps = [generate(llm, *WORKLOADS["decode"][:2], 1)[1] for _ in range(9)]
+            result["decode_prompts_ms"] = round(1000 * median(first_steps))
+        for name in filter(workloads.__contains__, PROFILED):  # last, since it slows what follows
             call("watch_kernels")
             generate(llm, *PROFILED[name])
             result[f"{name}_kernels"] = call("watched_kernels")

@@ -37,3 +37,24 @@ def test_rows_follow_steps_that_differ_in_one_thing_or_in_none():
         rows.count(counted)
         rows.clear()
         assert counted.tolist() == expected
+
+
+def test_stop_tokens_follow_steps_that_differ_in_one_thing_or_in_none():
+    draw = random.Random(0)
+    rows = Rows(8, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    choices = {"stops": ((), (1,), (0, 2)), "stoppable_from": (0, 6, 7), "length": (1, 2)}
+    requests = [{name: values[1] for name, values in choices.items()} for _ in range(4)]
+    for _ in range(500):
+        name = draw.choice(list(choices))
+        draw.choice(requests)[name] = draw.choice(choices[name])
+        notes = [Note(0, 0, 5, None, None, r["stops"], r["stoppable_from"]) for r in requests]
+        tokens = [draw.choices(range(3), k=request["length"]) for request in requests]
+        step, expected = Step([], notes, [5] * 4, list(map(len, tokens)), [5] * 4), []
+        for request, own in zip(requests, tokens, strict=True):
+            has_ended = own[-1] in request["stops"] and 5 + len(own) >= request["stoppable_from"]
+            expected += [True] * (len(own) - 1) + [not has_ended]
+
+        rows.arm(step)
+        rows.drop_stop_tokens(step, rows.domains.new_tensor([t for own in tokens for t in own]))
+        assert rows.mask.tolist() == expected + [False] * (8 - len(expected))
+        rows.clear()

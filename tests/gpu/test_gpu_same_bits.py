@@ -8,6 +8,7 @@ import triton.language as tl
 
 from helpers.kernel_cases.kernel_inputs import choices, grouped
 from vllm_calib.kernels.choice_sum import choice_sum_triton
+from vllm_calib.kernels.expert_gemm import expert_gemm, takes
 from vllm_calib.kernels.gated_epilogue import GatedEpilogue
 
 pytestmark = pytest.mark.gpu
@@ -94,4 +95,38 @@ def test_the_sum_of_choices(ops, dtype, top_k):
         found, expected = products.new_empty(2, tokens, width)
         choice_sum_triton(products, found)
         ops.moe_sum(products, expected)
+        assert_same_bits(found, expected)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(("tokens", "block_size"), [(2, None), (20, 16), (90, 32), (700, 128)])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "is_plain"), [(1536, 2048, True), (2880, 3000, False)]
+)
+def test_the_experts_gemms(dtype, tokens, block_size, outputs, inputs, is_plain):
+    """Unless plain: with a bias, partial tiles, an expert elsewhere, and blocks taken together."""
+    invoke = import_module("vllm.model_executor.layers.fused_moe.fused_moe")
+    x, matrices, bias = (
+        torch.randn(shape, device="cuda").to(dtype) / 4
+        for shape in [(tokens, inputs), (6, outputs, inputs), (6, outputs)]
+    )
+    if not takes(matrices):
+        pytest.skip("needs a Hopper GPU")
+    mask = torch.ones(tokens, dtype=torch.bool, device="cuda")
+    routing = grouped(*choices(mask, 3, 6, elsewhere=not is_plain), block_size)
+    config = {"BLOCK_SIZE_M": routing.block_size, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64}
+    results = []
+    for gemm in expert_gemm, invoke.invoke_fused_moe_triton_kernel:
+        product, activations = x.new_ones(tokens, 3, outputs), x.new_ones(tokens * 3, outputs // 2)
+        for epilogue in [GatedEpilogue(activations, mask)] * is_plain + [None]:
+            gemm(
+                *(x, matrices, product, None, None, routing.topk_weights, *routing[2:5]),
+                *(epilogue is None, 3, config | {"GROUP_SIZE_M": 1}),
+                compute_type=getattr(tl, str(dtype).removeprefix("torch.")),
+                B_bias=None if is_plain else bias,
+                calib_epilogue=epilogue,
+                **UNUSED | {"use_fp8_w8a8": False, "per_channel_quant": False},
+            )
+        results.append((product, activations))
+    for found, expected in zip(*results, strict=True):
         assert_same_bits(found, expected)

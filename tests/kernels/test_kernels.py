@@ -359,7 +359,7 @@ def test_compute_sanitizer_is_clean(tool, file):
     ours = (
         "--kernel-name",
         "regex=_totals_|_maxima_|_samples_kernel|_rows_kernel|_triangles|_epilogue|fused_moe"
-        "|cache_write|choice_sum",
+        "|cache_write|choice_sum|expert_gemm",
     )
     tests = (
         TESTS / file,

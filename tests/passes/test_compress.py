@@ -97,9 +97,10 @@ def test_each_matrix_is_solved_on_its_own_inputs(scheme, bits, results, wide):
             scales = scales.repeat_interleave(x.shape[1] // scales.shape[1], 1).numpy()
             if len(x) > 30:
                 kind = {"w4a16": "int4", "nvfp4": "e2m1", "fp8": "e4m3"}[scheme]
-                agreed.append(
-                    np.isclose(gptq(weight, x.T @ x, len(x), scales, kind), rounded, 1e-5).mean()
-                )
+                firsts = x[::60] if "qkv" in module else x[:0]  # together, a quarter of all
+                followed = x.T @ x + 15 * firsts.T @ firsts
+                expected = gptq(weight, followed, len(x), scales, kind)
+                agreed.append(np.isclose(expected, rounded, 1e-5).mean())
             if scheme == "nvfp4":
                 largest = max(abs(x).max(initial=0) for _, x in matrices)
                 assert float(stored[f"{name}.input_global_scale"]) == pytest.approx(

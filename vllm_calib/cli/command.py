@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from vllm_calib.errors import CalibError
+from vllm_calib.system import garbage
 
 if TYPE_CHECKING:
     from vllm_calib.passes.run.job import Job
@@ -52,9 +53,10 @@ def run_and_report(job: "Job", words: Sequence[str], verbose: bool = False) -> N
     """`words` is the command line, to be shown again if the run can be resumed."""
     prepare_for_engines()
 
-    from vllm_calib.engine import log
-    from vllm_calib.passes.run.main import run_job
-    from vllm_calib.reports.summary import summary
+    with garbage.importing():
+        from vllm_calib.engine import log
+        from vllm_calib.passes.run.main import run_job
+        from vllm_calib.reports.summary import summary
 
     layout, before = job.layout, _state(job)
     try:

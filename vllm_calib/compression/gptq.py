@@ -14,7 +14,9 @@ from vllm_calib.compression.grids import Grid, Rounded
 from vllm_calib.kernels import round_block, scale_search
 
 DAMPING = 0.01
-"""Of the mean variance. The width over the tokens is added, which is the sample's own noise."""
+"""Of a typical variance. The width over the tokens is added, which is the sample's own noise."""
+LEAST_TYPICAL = 0.1
+"""Of the mean variance. Above that the median is typical, since a few inputs may dwarf the rest."""
 
 
 class Solved(NamedTuple):
@@ -26,14 +28,25 @@ class Solved(NamedTuple):
     is_singular: Tensor
 
 
-def solve(weights: Tensor, covariances: Tensor, tokens: Tensor, grid: Grid, method: str) -> Solved:
-    """`covariances` are sums of x xᵀ over each matrix's `tokens`."""
+def solve(
+    weights: Tensor,
+    covariances: Tensor,
+    tokens: Tensor,
+    grid: Grid,
+    method: str,
+    weighted: Tensor | None = None,
+) -> Solved:
+    """`covariances` are sums of x xᵀ over each matrix's `tokens`.
+
+    GPTQ follows `weighted` ones, if given. Losses are always those of the plain ones.
+    """
     plain = grid.nearest(weights)
     size, plain_loss = _loss(weights, covariances), _loss(weights - plain.weights(), covariances)
     rounded, loss, is_singular = plain, plain_loss, torch.zeros_like(tokens, dtype=torch.bool)
     is_worse = torch.zeros_like(loss, dtype=torch.bool)
     if method == "gptq":
-        order, feedback, costs, is_singular = _factored(covariances, tokens)
+        followed = covariances if weighted is None else weighted
+        order, feedback, costs, is_singular = _factored(followed, tokens)
         solved = _rounded(weights * plain.global_scales, order, feedback, costs, grid)
         del feedback
         rounded = Rounded(*solved, plain.global_scales)
@@ -57,10 +70,11 @@ def _factored(covariances: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tens
     Without tokens the covariance counts as the identity, and if it has no factor, as its diagonal.
     """
     variances = covariances.diagonal(dim1=1, dim2=2)
-    mean, order = variances.mean(1), variances.argsort(dim=1, descending=True, stable=True)
+    typical = variances.median(1).values.clamp(min=LEAST_TYPICAL * variances.mean(1))
+    order = variances.argsort(dim=1, descending=True, stable=True)
     rising, each = order.flip(1), torch.arange(len(order), device=order.device)[:, None]
     damped = covariances[each, rising].gather(2, rising[:, None].expand_as(covariances))
-    damped /= torch.where(mean > 0, mean, 1)[:, None, None]
+    damped /= torch.where(typical > 0, typical, 1)[:, None, None]
     diagonal = damped.diagonal(dim1=1, dim2=2)
     diagonal += DAMPING + order.shape[1] / tokens.clamp(min=1)[:, None]
     lower, faults = torch.linalg.cholesky_ex(damped)

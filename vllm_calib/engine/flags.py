@@ -10,6 +10,7 @@ from vllm_calib.config.settings import Settings
 from vllm_calib.engine import log
 from vllm_calib.engine.launch import require_platform
 from vllm_calib.errors import CalibError, suggestion
+from vllm_calib.system import garbage
 
 
 def parse_engine_flags(flags: Sequence[str]) -> dict[str, Any]:
@@ -17,7 +18,7 @@ def parse_engine_flags(flags: Sequence[str]) -> dict[str, Any]:
     if not flags:
         return {}
     # vLLM picks its platform by the variables.
-    with Settings(()).exported(), log.diverted():
+    with Settings(()).exported(), log.diverted(), garbage.importing():
         return _parsed(flags)
 
 
@@ -25,7 +26,7 @@ def check_keywords(given: Iterable[str], function: Callable[..., Any]) -> None:
     """Those that a public function passes on to vLLM."""
     if not (given := list(given)):
         return
-    with Settings(()).exported(), log.diverted():
+    with Settings(()).exported(), log.diverted(), garbage.importing():
         from vllm import LLM, EngineArgs
     theirs = [*inspect.signature(EngineArgs).parameters, *inspect.signature(LLM).parameters]
     ours = [*inspect.signature(function).parameters, *(option.name for option in FLAGS)]

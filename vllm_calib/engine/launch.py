@@ -14,6 +14,7 @@ from vllm_calib.engine import inspection, log
 from vllm_calib.errors import CalibError, one_line
 from vllm_calib.models import abilities
 from vllm_calib.models.gguf_names import require_gguf
+from vllm_calib.system import garbage
 
 SHORTEST_CONTEXT = 2048
 
@@ -66,9 +67,9 @@ def require_platform() -> Any:
 def read_model_config(model: str, engine_args: dict[str, Any]) -> Any:
     # vLLM picks its platform by the variables.
     with Settings(()).exported(), log.diverted():
-        require_platform()
-        from vllm import EngineArgs
-
+        with garbage.importing():
+            require_platform()
+            from vllm import EngineArgs
         with told_as(f"cannot use {model}"), inspection.by_forking():
             return EngineArgs(model=model, **copy.deepcopy(engine_args)).create_model_config()
 

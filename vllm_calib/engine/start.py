@@ -1,7 +1,6 @@
 """Start and stop vLLM."""
 
 import copy
-import gc
 import os
 import signal
 import threading
@@ -23,7 +22,7 @@ from vllm_calib.engine.workers import Workers
 from vllm_calib.models.config import stored_quantization, text_part
 from vllm_calib.models.files import read_config
 from vllm_calib.models.quantized import Unquantized
-from vllm_calib.system import gpus, refusals
+from vllm_calib.system import garbage, gpus, refusals
 
 
 @dataclass(frozen=True)
@@ -60,9 +59,9 @@ def start(launch: Launch) -> Engine:
         is_driven = DRIVER_KEY in (arguments.get("additional_config") or {})
         if is_driven and arguments.get("data_parallel_size", 1) > 1:
             return _data_parallel(launch.model, arguments)
-        from vllm import LLM
-
-        with _heap_frozen():
+        with garbage.importing():
+            from vllm import LLM
+        with garbage.heap_frozen():
             engine = Engine.of(LLM(launch.model, **arguments))
     watchdog.watch(engine.core)
     return engine
@@ -139,15 +138,3 @@ def _interruptible() -> Iterator[None]:
             signal.signal(number, signal.default_int_handler)
         if is_asked:
             raise KeyboardInterrupt from None
-
-
-@contextmanager
-def _heap_frozen() -> Iterator[None]:
-    """A forked engine collects garbage nine times as it starts, each time through all imports."""
-    was_frozen = gc.get_freeze_count()
-    gc.freeze()
-    try:
-        yield
-    finally:
-        if not was_frozen:
-            gc.unfreeze()

@@ -7,6 +7,7 @@ import json
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,15 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
+from torch.serialization import skip_data
 
 from vllm_calib.config.defaults import EMPTY_KEY
 from vllm_calib.errors import CalibError, one_line
-from vllm_calib.exports.covariance import covariance_fields
+from vllm_calib.exports.covariance import Covariances
 from vllm_calib.exports.scratch import scratch_array
 from vllm_calib.models.sites import layer_of
 from vllm_calib.statistics import has_sidecar
+from vllm_calib.store.mapped import checked_meanwhile
 from vllm_calib.store.run import Run
 from vllm_calib.system.atomic import atomic, refuse_existing
 
@@ -121,15 +124,16 @@ class Sidecars:
             )
 
     def covariance(self) -> None:
-        sites = self.run.statistic("input-covariance")
-        try:
-            fields = covariance_fields(sites, self.numbers, self.folder, np.float16)
-        except OverflowError as error:
-            print(f"covariance.pt is float32, since {error}.", file=sys.stderr)
-            fields = {}
-        # Outside the handler, whose traceback keeps the first try's disk space.
-        fields = fields or covariance_fields(sites, self.numbers, self.folder, np.float32)
-        self._save("covariance", 2, **fields)
+        def save(dtype: torch.dtype) -> None:
+            content = Covariances(sites, self.numbers, dtype)
+            self._save("covariance", 2, content.write_into, **content.fields)
+
+        with checked_meanwhile(self.run, "input-covariance") as sites:
+            try:
+                save(torch.float16)
+            except OverflowError as error:
+                print(f"covariance.pt is float32, since {error}.", file=sys.stderr)
+                save(torch.float32)
 
     def _stacked(self, statistic: str, *fields: str) -> list[np.ndarray]:
         """Each field as [layers, domains, ...]."""
@@ -143,16 +147,24 @@ class Sidecars:
         """Its first field is [layers, experts, ...]."""
         self._save(name, **self._sizes(next(iter(fields.values())).shape[1]), **fields)
 
-    def _save(self, name: str, schema_version: int = 1, **fields: Any) -> None:
+    def _save(
+        self,
+        name: str,
+        schema_version: int = 1,
+        write_tensors: Callable[[Path], None] | None = None,
+        **fields: Any,
+    ) -> None:
         # The one form that has both items and attributes, and loads with weights_only=True.
         payload = OrderedDict(schema_version=schema_version, **_as_torch(fields))
         vars(payload).update(payload)
         path = self.folder / f"{name}.pt"
         try:
-            with path.open("wb") as file:
+            with path.open("wb") as file, skip_data() if write_tensors else nullcontext():
                 torch.save(payload, file)
         except RuntimeError as error:  # how torch reports a failed write
             raise OSError(one_line(error.__context__ or error)) from error
+        if write_tensors:
+            write_tensors(path)
         manifest = {
             "schema_version": schema_version,
             "payload_name": path.name,

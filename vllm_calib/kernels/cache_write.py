@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vllm_calib.kernels.cache_maxima import Totals, cache_maxima_torch
 from vllm_calib.kernels.columns import bits_at, magnitudes, raise_to
+from vllm_calib.kernels.early_launch import await_inputs, early_launch
 from vllm_calib.kernels.grids import tiles_in
 
 TILE_COLUMNS = 64
@@ -32,7 +33,9 @@ def _cache_write_kernel(  # type: ignore[no-untyped-def]
     HEAD_SIZE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
+    await_inputs(EARLY)
     columns = tl.program_id(0) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
     row = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     head, inside = columns // HEAD_SIZE, columns < HEADS * HEAD_SIZE
@@ -85,6 +88,7 @@ def cache_write_triton(
         TILE_ROWS=tile_rows,
         TILE_COLUMNS=TILE_COLUMNS,
         num_warps=warps,
+        **early_launch(keys),
     )
 
 

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_calib.kernels.columns import add_to, bits_at, magnitudes, raise_to
+from vllm_calib.kernels.early_launch import await_inputs, early_launch
 from vllm_calib.kernels.grids import tiles_in
 
 # On an H200 this tile takes a fifth less time than 32 x 128, in prefill and in decode.
@@ -30,7 +31,9 @@ def column_totals_kernel(  # type: ignore[no-untyped-def]
     TILES: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
+    await_inputs(EARLY)
     columns = tl.program_id(0) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
     inside = columns < width
     total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
@@ -78,7 +81,9 @@ def column_totals_triton(
 ) -> None:
     grid, constants = tiling(*x.shape)
     totals = counts, squares, maxima
-    column_totals_kernel[grid](x, row_mask, *totals, *x.shape, *x.stride(), **constants)
+    column_totals_kernel[grid](
+        x, row_mask, *totals, *x.shape, *x.stride(), **constants, **early_launch(x)
+    )
 
 
 def column_totals_torch(

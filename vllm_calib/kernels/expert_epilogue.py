@@ -45,7 +45,7 @@ def expert_epilogue(  # type: ignore[no-untyped-def]
     width,
     TILE_COLUMNS: tl.constexpr,
 ):
-    """values is the GEMM's float32 tile. Past the last column, it wraps around to the first."""
+    """values is the GEMM's float32 tile. Past the last column, it has zeros or wraps around."""
     columns = tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
     inside = (columns < width)[None, :]
     if partial_squares is not None:
@@ -55,7 +55,7 @@ def expert_epilogue(  # type: ignore[no-untyped-def]
             total = tl.sum(tl.where(inside, values * values, 0.0), 1)
         tl.store(partial_squares + tile * pairs + pair, total, mask=is_pair)
     if partial_maxima is not None:
-        # Repeated columns cannot change a row's maximum, and masking them would spill registers.
+        # Those columns cannot change a row's maximum, and masking them would spill registers.
         tl.store(partial_maxima + tile * pairs + pair, tl.max(tl.abs(values), 1), mask=is_pair)
     if outputs is not None:
         places = pair[:, None] * width + columns[None, :]

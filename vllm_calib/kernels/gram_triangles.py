@@ -18,6 +18,7 @@ from vllm_calib.kernels.grids import tiles_in
 STEP_ROWS = 64
 # Tensor cores round toward zero as they accumulate: on an H200, 4,096 rows come out 2e-5 low.
 SPAN_ROWS = 2048
+"""A quarter more is allowed, since each span costs a whole update of the sums."""
 
 
 @triton.jit
@@ -26,7 +27,8 @@ def _gram_triangles_kernel(  # type: ignore[no-untyped-def]
     sorted_rows,
     bounds,
     triangles,
-    width,
+    WIDTH: tl.constexpr,
+    IS_LARGE: tl.constexpr,
     TILE: tl.constexpr,
     STEP_ROWS: tl.constexpr,
     SPAN_ROWS: tl.constexpr,
@@ -38,16 +40,23 @@ def _gram_triangles_kernel(  # type: ignore[no-untyped-def]
     i, j = down * TILE + tl.arange(0, TILE), across * TILE + tl.arange(0, TILE)
     corner = triangles + (expert * tl.num_programs(0) + tile).to(tl.int64) * TILE * TILE
 
-    last = tl.load(bounds + expert + 1)
-    for first in tl.range(tl.load(bounds + expert), last, SPAN_ROWS, disable_licm=True):
-        total = tl.zeros((TILE, TILE), tl.float32)
-        for start in range(first, tl.minimum(first + SPAN_ROWS, last), STEP_ROWS):
+    begin, end = tl.load(bounds + expert), tl.load(bounds + expert + 1)
+    spans = tl.maximum(tl.cdiv(end - begin - SPAN_ROWS // 4, SPAN_ROWS), 1)
+    span = tl.maximum(tl.cdiv(end - begin, spans * STEP_ROWS), 1) * STEP_ROWS
+    for first in tl.range(begin, end, span, disable_licm=True):
+        total, last = tl.zeros((TILE, TILE), tl.float32), tl.minimum(first + span, end)
+        for start in range(first, last, STEP_ROWS):
             slot = start + tl.arange(0, STEP_ROWS)
-            present = (slot < last)[:, None]
             row = tl.load(sorted_rows + slot, mask=slot < last, other=0)
-            rows = x + row[:, None].to(tl.int64) * width
-            left = tl.load(rows + i[None, :], mask=present & (i < width)[None, :], other=0.0)
-            right = tl.load(rows + j[None, :], mask=present & (j < width)[None, :], other=0.0)
+            rows = x + (row.to(tl.int64) if IS_LARGE else row)[:, None] * WIDTH
+            has_left, has_right = (slot < last)[:, None], (slot < last)[:, None]
+            if WIDTH % TILE:
+                has_left, has_right = (
+                    has_left & (i < WIDTH)[None, :],
+                    has_right & (j < WIDTH)[None, :],
+                )
+            left = tl.load(rows + i[None, :], mask=has_left, other=0.0)
+            right = tl.load(rows + j[None, :], mask=has_right, other=0.0)
             total = tl.dot(tl.trans(left), right, total, input_precision="ieee")
         places = corner + tl.arange(0, TILE)[:, None] * TILE + tl.arange(0, TILE)[None, :]
         # No other program has this tile. But an atomic waits for no load, which saves a tenth.
@@ -64,7 +73,8 @@ def gram_triangles_triton(x: Tensor, experts: Tensor, triangles: Tensor, counts:
         (pairs // (len(experts) // len(x))).int(),
         bounds,
         triangles,
-        x.shape[1],
+        WIDTH=x.shape[1],
+        IS_LARGE=x.numel() >= 2**31,
         TILE=TILE,
         STEP_ROWS=16 if x.dtype == torch.float32 else STEP_ROWS,  # float32 stays off tensor cores
         SPAN_ROWS=SPAN_ROWS,

@@ -13,6 +13,7 @@ from torch import Tensor
 from vllm_calib.kernels import choice_sum
 from vllm_calib.kernels.choice_sum import choice_sum_kernel
 from vllm_calib.kernels.columns import magnitudes
+from vllm_calib.kernels.early_launch import await_inputs, early_launch
 from vllm_calib.kernels.expert_epilogue import Epilogue
 from vllm_calib.kernels.grids import power_of_2, tiles_in
 from vllm_calib.kernels.pair_totals import TOKENS, Pairs, pair_totals_kernel, pair_totals_torch
@@ -52,7 +53,9 @@ def _output_totals_kernel(  # type: ignore[no-untyped-def]
     TILE_COLUMNS: tl.constexpr,
     CHOICES: tl.constexpr,
     TOKENS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
+    await_inputs(EARLY)
     block = tl.program_id(0)
     if block >= blocks + pair_programs:
         choice_sum_kernel(products, sums, width, TOP_K, TILE_COLUMNS)
@@ -162,6 +165,7 @@ def output_totals_triton(
         TILE_COLUMNS=choice_sum.TILE_COLUMNS,
         CHOICES=power_of_2(routing.topk_ids.shape[1]),
         TOKENS=TOKENS,
+        **early_launch(counts),
     )
 
 

@@ -19,6 +19,7 @@ TILES = {"int4": (64, 128), "e2m1": (64, 128), "e4m3": (16, 16)}
 """Of which a dense matrix's outputs and inputs must be multiples, for Marlin or CUTLASS."""
 SPLIT_BY_INPUTS = ("o_proj", "out_proj", "down_proj")
 UNSPLIT = ("fused_qkv_a_proj", "_latent_proj")
+OF_KEYS = re.compile(r"(qkv|kv_a|\b[kv])_proj")
 RANKS = (1, 2, 4, 8, 16)
 
 
@@ -34,6 +35,11 @@ class Unit:
     @property
     def outputs(self) -> int:
         return sum(self.parts[0].values())
+
+    @property
+    def makes_keys(self) -> bool:
+        """Or values, for attention."""
+        return any(OF_KEYS.search(module) for module in self.modules)
 
     @property
     def names(self) -> list[str]:

@@ -25,9 +25,9 @@ class Disk(NamedTuple):
 
     @property
     def peak(self) -> int:
-        """Commits overlap, and the large sidecars pass through scratch files."""
+        """Commits overlap, and the reservoir's sidecar passes through a scratch file."""
         record = sum(self.record.values())
-        scratch = max(self.exports.get(name, 0) for name in (COVARIANCE, "output-reservoir"))
+        scratch = self.exports.get("output-reservoir", 0)
         spooled = self.record.get("block-outputs", 0)
         return spooled + max(record * (3 if record <= KEPT_BYTES else 2), self.finished + scratch)
 

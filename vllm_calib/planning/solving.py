@@ -27,8 +27,9 @@ def least_solver_bytes(layer: Layer) -> int:
 
 
 def covariance_bytes(layer: Layer) -> int:
-    """Of its dense matrices."""
-    return sum(4 * matrix.inputs**2 for matrix in layer.matrices if matrix.split != "router")
+    """Of its dense matrices. The first makes keys and values, and has a second one."""
+    matrices = [*layer.matrices[:1], *layer.matrices]
+    return sum(4 * matrix.inputs**2 for matrix in matrices if matrix.split != "router")
 
 
 def input_bytes(setup: Setup, layer: Layer, tokens: int) -> int:

@@ -57,7 +57,7 @@ class Run:
         if entry is None:
             raise CalibError(f"{self.path} has no {name}: it needs a run with --capture {name}")
         if isinstance(entry, Parts):
-            return _Parts(self, entry.parts)
+            return PartsBySite(self, entry.parts, load_sites)
         return self._checked(name, load_sites(self.path, entry))
 
     def _checked(self, name: str, sites: dict[str, Fields]) -> dict[str, Fields]:
@@ -74,12 +74,14 @@ class Run:
         return sites
 
 
-class _Parts(Mapping[str, Fields]):
-    def __init__(self, run: Run, entries: dict[str, File]) -> None:
-        self.run, self.folder, self.entries = run, run.path, entries
+class PartsBySite(Mapping[str, Fields]):
+    def __init__(
+        self, run: Run, entries: dict[str, File], load: Callable[[Path, File], dict[str, Fields]]
+    ) -> None:
+        self.run, self.folder, self.entries, self.load = run, run.path, entries, load
 
     def __getitem__(self, site: str) -> Fields:
-        found = load_sites(self.folder, self.entries[site])
+        found = self.load(self.folder, self.entries[site])
         if site not in found:
             raise CalibError(f"{self.folder / MANIFEST} is damaged: {site} is not in its file")
         return found[site]
@@ -132,8 +134,11 @@ def read_pieces(folder: Path, entry: File) -> Iterator[bytes]:
 
 def require_intact(run: Run) -> None:
     for entry in run.facts.files():
-        for _ in read_pieces(run.path, entry):
-            pass
+        require_file_intact(run.path, entry)
+
+
+def require_file_intact(folder: Path, entry: File) -> None:
+    deque(read_pieces(folder, entry), 0)
 
 
 def load_sites(folder: Path, entry: File) -> dict[str, Fields]:

@@ -30,7 +30,7 @@ def pieces_of(arrays: Mapping[str, np.ndarray], size: int) -> Iterator[bytes]:
     held: list[Any] = [len(text).to_bytes(8, "little"), text]
     length = 8 + len(text)
     for key in keys:
-        content = arrays[key].reshape(-1).view(np.uint8)
+        content = np.ascontiguousarray(arrays[key]).reshape(-1).view(np.uint8)
         for start in range(0, len(content), size):
             held.append(content[start : start + size])
             if (length := length + len(held[-1])) >= size:

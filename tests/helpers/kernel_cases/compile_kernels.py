@@ -22,6 +22,8 @@ from triton.runtime import JITFunction
 from check_wheel import TARGETS
 from helpers.processes import ROOT, TESTS
 
+HOPPER_ONLY = "vllm_calib.kernels.expert_gemm._expert_gemm_kernel"
+
 
 class TritonCasesOnly:
     def pytest_collection_modifyitems(self, items):
@@ -93,7 +95,12 @@ def compiled(found, capability):
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
         )
     )
-    binaries = {kernel.run(grid=None, warmup=True, **given): kernel for kernel, given in found}
+    early = dict.fromkeys(["EARLY", "launch_pdl"], capability == 90)
+    binaries = {
+        kernel.run(grid=None, warmup=True, **given | (early if "EARLY" in given else {})): kernel
+        for kernel, given in found
+        if capability == 90 or full_name(kernel) != HOPPER_ONLY
+    }
     for binary, kernel in binaries.items():
         yield {
             "kernel": full_name(kernel),

@@ -1,4 +1,6 @@
-"""vLLM's patched MoE kernel with our epilogues, and the twins. test_kernels.py runs this file."""
+"""Both MoE kernels with our epilogues, and the twins. test_kernels.py runs this file."""
+
+from itertools import product
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import torch
 import triton.language as tl
 from vllm.model_executor.layers.fused_moe.fused_moe import invoke_fused_moe_triton_kernel
 
+from conftest import HAS_GPU
 from helpers.kernel_cases.kernel_inputs import (
     DEVICE,
     DTYPES,
@@ -17,6 +20,7 @@ from helpers.kernel_cases.kernel_inputs import (
     row_mask,
 )
 from vllm_calib.kernels.expert_epilogue import Epilogue, expert_epilogue_torch
+from vllm_calib.kernels.expert_gemm import TILES, expert_gemm
 from vllm_calib.kernels.gated_epilogue import GatedEpilogue, gated_epilogue_torch
 
 INNER, TILE = 48, 32
@@ -26,12 +30,26 @@ UNQUANTIZED = dict.fromkeys(
 )
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    ("tokens", "top_k", "experts", "width", "block_size"),
+def cases(theirs, ours):
+    """Ours takes 16 bits only, and its tiles fit Hopper's shared memory."""
+    is_fit = not HAS_GPU or torch.cuda.get_device_capability()[0] == 9
+    skip = pytest.mark.skipif(not is_fit, reason="needs a Hopper GPU")
+    found = []
+    for gemm, dtypes, shapes, marks in [
+        (invoke_fused_moe_triton_kernel, DTYPES, theirs, []),
+        (expert_gemm, DTYPES[1:], ours, [skip]),
+    ]:
+        for dtype, shape in product(dtypes, shapes):
+            (dtype,), own = getattr(dtype, "values", [dtype]), getattr(dtype, "marks", [])
+            found.append(pytest.param(gemm, dtype, *shape, marks=[*marks, *own]))
+    return pytest.mark.parametrize("gemm,dtype,tokens,top_k,experts,width,block_size", found)
+
+
+@cases(
     [(1, 2, 16, 20, None), (23, 3, 5, 97, 16), (70, 2, 3, 64, 64)],
+    [(1, 2, 16, 20, None), (23, 3, 5, 129, 32), (70, 2, 3, 256, 128)],
 )
-def test_the_epilogue(dtype, tokens, top_k, experts, width, block_size, monkeypatch):
+def test_the_epilogue(gemm, dtype, tokens, top_k, experts, width, block_size, monkeypatch):
     monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
     torch.manual_seed(0)
     weights, ids = choices(torch.ones(tokens, dtype=torch.bool, device=DEVICE), top_k, experts)
@@ -42,9 +60,11 @@ def test_the_epilogue(dtype, tokens, top_k, experts, width, block_size, monkeypa
     )
     config = {"BLOCK_SIZE_M": routing.block_size, "BLOCK_SIZE_N": TILE, "BLOCK_SIZE_K": 32}
 
-    def product(epilogue):
+    tile = TILES[routing.block_size].columns if gemm is expert_gemm else TILE
+
+    def multiplied(epilogue):
         result = x.new_zeros(tokens, top_k, width)
-        invoke_fused_moe_triton_kernel(
+        gemm(
             *(x, matrices, result, None, None, weights, *routing[2:5], True, 1),
             config | {"GROUP_SIZE_M": 2},
             compute_type=getattr(tl, str(dtype).removeprefix("torch.")),
@@ -58,7 +78,7 @@ def test_the_epilogue(dtype, tokens, top_k, experts, width, block_size, monkeypa
     outputs = np.einsum("pi,poi->po", exact(x), exact(matrices[chosen])) + exact(bias[chosen])
     sample_rows = torch.full((pairs,), -1, dtype=torch.int32, device=DEVICE)
     sample_rows[0], sample_rows[-1] = 2, 0
-    parts = np.split(outputs, range(TILE, width, TILE), axis=1)
+    parts = np.split(outputs, range(tile, width, tile), axis=1)
     expected = {
         "partial_squares": np.stack([(part**2).sum(1) for part in parts]),
         "partial_maxima": np.stack([abs(part).max(1) for part in parts]),
@@ -66,7 +86,7 @@ def test_the_epilogue(dtype, tokens, top_k, experts, width, block_size, monkeypa
         "samples": np.stack([outputs[-1], 0 * outputs[0], outputs[0]]),
     }
 
-    stock = product(None)
+    stock = multiplied(None)
     for names in [expected, *([name] for name in expected)]:
         found, twin = (
             {
@@ -77,9 +97,9 @@ def test_the_epilogue(dtype, tokens, top_k, experts, width, block_size, monkeypa
             }
             for _ in range(2)
         )
-        assert torch.equal(product(Epilogue(**found, sample_rows=sample_rows)), stock)
+        assert torch.equal(multiplied(Epilogue(**found, sample_rows=sample_rows)), stock)
         values = torch.from_numpy(outputs).to(DEVICE)
-        expert_epilogue_torch(Epilogue(**twin, sample_rows=sample_rows), values, TILE)
+        expert_epilogue_torch(Epilogue(**twin, sample_rows=sample_rows), values, tile)
         for name, tensor in [*found.items(), *twin.items()]:
             rounding = max(torch.finfo(tensor.dtype).eps, 1e-5)
             arrays = exact(tensor), expected[name]
@@ -88,12 +108,11 @@ def test_the_epilogue(dtype, tokens, top_k, experts, width, block_size, monkeypa
             np.testing.assert_allclose(*arrays, rounding, 2e-5, err_msg=name)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    ("tokens", "top_k", "experts", "width", "block_size"),
+@cases(
     [(1, 2, 16, 5, None), (23, 3, 5, 49, 16), (70, 2, 3, 32, 64)],
+    [(1, 2, 16, 5, None), (23, 3, 5, 49, 16), (70, 2, 3, 144, 128)],
 )
-def test_the_gated_epilogue(dtype, tokens, top_k, experts, width, block_size, monkeypatch):
+def test_the_gated_epilogue(gemm, dtype, tokens, top_k, experts, width, block_size, monkeypatch):
     monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
     mask = row_mask(tokens)
     real = mask[:tokens]
@@ -111,7 +130,7 @@ def test_the_gated_epilogue(dtype, tokens, top_k, experts, width, block_size, mo
     result = x.new_empty(ids.numel(), width)
 
     def kernel(**totals):
-        invoke_fused_moe_triton_kernel(
+        gemm(
             *(x, matrices, x.new_empty(tokens, top_k, 2 * width), None, None, None),
             *(*routing[2:5], False, top_k, config | {"GROUP_SIZE_M": 2}),
             compute_type=getattr(tl, str(dtype).removeprefix("torch.")),

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import statistics
 
 import ml_dtypes
 import numpy as np
@@ -23,7 +24,8 @@ def gptq(weight, covariance, tokens, scales, number_format):
     """`weight` and `scales` are [output, input]. It is damped and ordered as the docs say."""
     width, variances = len(covariance), covariance.diagonal()
     order = np.argsort(-variances, kind="stable")
-    damped = covariance + (0.01 + width / tokens) * variances.mean() * np.eye(width)
+    typical = max(statistics.median_low(variances), variances.mean() / 10)
+    damped = covariance + (0.01 + width / tokens) * typical * np.eye(width)
     upper = np.linalg.cholesky(np.linalg.inv(damped[np.ix_(order, order)])).T
     weight, scales = weight[:, order].copy(), scales[:, order]
     for k in range(width):

@@ -13,6 +13,9 @@ from vllm_calib.models.matrices import stays, within_layer
 from vllm_calib.models.sites import layer_of
 from vllm_calib.models.targets import FIRST, SECOND, Targets, Unit
 
+FIRST_TOKENS_SHARE = 0.25
+"""Of all tokens' weight, for keys and values: most heads attend to a prompt's first token."""
+
 
 class ExpertInputs(NamedTuple):
     """All experts' covariances can be larger than the device, so each token's input is kept."""
@@ -29,6 +32,9 @@ class Inputs:
         self.taps: dict[tuple[int, str], Any] = {}
         """By layer and unit."""
         self.covariances: dict[tuple[int, str], Tensor] = {}
+        self.of_first_tokens: dict[tuple[int, str], Tensor] = {}
+        """Their covariances, for the units that make keys or values."""
+        self.starts = set(self.stages.states.firsts[:-1].tolist())
         self.experts: dict[int, ExpertInputs] = {}
         every = [*taps.linear, *(tap for moe in taps.moe for tap in (moe.gate_up, moe.down))]
         by_name = {(layer_of(tap.site), within_layer(tap.site)): tap for tap in every}
@@ -39,6 +45,9 @@ class Inputs:
                     total = self.mask.new_zeros((tap.width, tap.width), dtype=torch.float32)
                     self.covariances[layer, key] = total
                     tap.readers.append(partial(self._add, total))
+                if unit.makes_keys:
+                    total = self.of_first_tokens[layer, key] = torch.zeros_like(total)
+                    tap.readers.append(partial(self._add_first_tokens, total))
         for moe in (moe for moe in taps.moe if (layer_of(moe.site), FIRST) in self.taps):
             place = self.mask.device if on_device else "cpu"
             found = self.experts[layer_of(moe.site)] = ExpertInputs(
@@ -55,6 +64,20 @@ class Inputs:
     def close(self) -> None:
         for tap in self.taps.values():
             tap.readers.clear()
+
+    def take_dense(self, layer: int, key: str) -> tuple[Tensor, Tensor | None]:
+        """The covariance, and one in which first tokens count for more, as batches of one."""
+        plain = self.covariances.pop((layer, key))[None]
+        if (firsts := self.of_first_tokens.pop((layer, key), None)) is None:
+            return plain, None
+        return plain, firsts[None].mul_(FIRST_TOKENS_SHARE * self.tokens / len(self.starts)).add_(
+            plain
+        )
+
+    def _add_first_tokens(self, total: Tensor, x: Tensor) -> None:
+        spans = self.stages.places.new_spans
+        if rows := [x[step.start] for step, first in spans if first in self.starts]:
+            add_covariance(total, torch.stack(rows))
 
     def _add(self, total: Tensor, x: Tensor) -> None:
         add_covariance(total, torch.where(self.mask[: len(x), None], x, 0))

@@ -29,9 +29,9 @@ class Layer:
         self.counts = Counter[str]()
 
     def solve_dense(self, key: str, unit: Unit) -> None:
-        covariance = self.inputs.covariances.pop((self.index, key))[None]
+        covariance, weighted = self.inputs.take_dense(self.index, key)
         tokens = torch.tensor([self.inputs.tokens], device=self.device)
-        self._solve(key, unit, [0], self._taken(unit, [0]), covariance, tokens)
+        self._solve(key, unit, [0], self._taken(unit, [0]), covariance, tokens, weighted)
 
     def solve_experts(self, first: Unit, second: Unit, room: int) -> None:
         """So many at a time as `room` bytes hold."""
@@ -73,6 +73,7 @@ class Layer:
         weights: Tensor,
         covariances: Tensor,
         tokens: Tensor,
+        weighted: Tensor | None = None,
     ) -> None:
         variances = covariances.diagonal(dim1=1, dim2=2)
         if not (weights.isfinite().all() and variances.isfinite().all()):
@@ -80,7 +81,7 @@ class Layer:
                 f"{key} of layer {self.index} has NaN or infinity in its weights or inputs"
             )
         weights = weights.mT.to(torch.float32, memory_format=torch.contiguous_format)
-        solved = solve(weights, covariances, tokens, self.grid, self.recipe.method)
+        solved = solve(weights, covariances, tokens, self.grid, self.recipe.method, weighted)
         if not solved.losses.isfinite().all():
             raise CalibError(f"the error of {key} in layer {self.index} is NaN or infinite")
         self.losses[key] = self.losses.get(key, 0) + solved.losses.sum(0)

@@ -1,5 +1,6 @@
 """The taps of one MoE layer."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from vllm_calib.capture.taps.rows import Rows
 from vllm_calib.capture.taps.side_stream import SideStream
 from vllm_calib.capture.taps.tap import DenseTap, Tap
 from vllm_calib.config.defaults import MAX_DOMAINS
-from vllm_calib.kernels import stored_epilogue
+from vllm_calib.kernels import expert_gemm, stored_epilogue
 from vllm_calib.kernels.expert_epilogue import Epilogue
 from vllm_calib.kernels.gated_epilogue import LARGEST_BLOCK, GatedEpilogue
 from vllm_calib.kernels.pair_totals import Pairs
@@ -72,6 +73,7 @@ class MoeTaps:
         self.has_all_experts = layer.expert_map is None
         self.weights_input = layer.apply_router_weight_on_input
         """If so, the experts' input and output are taken with the routing weight in them."""
+        self.has_own_gemm = False
         self._input: Tensor | None = None
         self._pass: ExpertPass | None = None
 
@@ -84,6 +86,7 @@ class MoeTaps:
             moe_backends.router_of(self.site, layer).calib_tap = self.router
         if self.gate_up.used or self.down.used or self.output.used:
             moe_backends.experts_of(self.site, layer).calib_tap = self
+            self.has_own_gemm = all(map(expert_gemm.takes, [layer.w13_weight, layer.w2_weight]))
             # The experts join these, unless their tensors could change on the way there.
             if not (self.is_gathered or layer.enable_eplb):
                 for tap in filter(None, [gate, self.router]):
@@ -97,7 +100,7 @@ class MoeTaps:
             # Collectives of one group must not race each other on two streams.
             layer.runner.shared_experts._stream = None
 
-    # vLLM calls these five in order: before it quantizes the input, twice before the first GEMM,
+    # vLLM calls these six in order: before it quantizes the input, thrice before the first GEMM,
     # and around the second.
 
     def keep_input(self, x: Tensor) -> None:
@@ -123,7 +126,9 @@ class MoeTaps:
         blocks = sorted_pairs, block_experts, padded_pairs
         given = Routing(topk_weights, topk_ids, *blocks, config["BLOCK_SIZE_M"])
         routing = self.shares.routed(given)
-        self._pass = ExpertPass(given, routing, -(-self.width // config["BLOCK_SIZE_N"]))
+        own = expert_gemm.TILES.get(given.block_size) if self.has_own_gemm else None
+        columns = own.columns if own else config["BLOCK_SIZE_N"]
+        self._pass = ExpertPass(given, routing, -(-self.width // columns))
         self.gate_up.add(x, routing)
         for read in self.gate_up.readers:
             read(x, routing.topk_ids)
@@ -137,6 +142,10 @@ class MoeTaps:
             return GatedEpilogue(result, self.down.rows.mask)
         self._pass = self._pass._replace(is_fused=True)
         return GatedEpilogue(result, self.down.rows.mask, **self.down.totals)
+
+    def gemm(self, theirs: Callable[..., None], config: dict[str, int]) -> Callable[..., None]:
+        is_own = self.has_own_gemm and config["BLOCK_SIZE_M"] in expert_gemm.TILES
+        return expert_gemm.expert_gemm if is_own else theirs
 
     def read_intermediate(self, x: Tensor) -> Epilogue | None:
         assert self._pass is not None

@@ -20,6 +20,8 @@ class Rows:
         """For a chunk of the step's rows, where it starts."""
         self._layout: object = None
         """All that the domains and positions on the device were made from."""
+        self._stops: object = None
+        """The same for the table of each row's stop tokens."""
         self._armed_mask, self._armed_domains = self.mask[:0], self.domains[:0]
 
     def arm(self, step: Step) -> None:
@@ -42,20 +44,21 @@ class Rows:
         Async scheduling runs a step before the host knows the last step's tokens, so a stop
         token gets a forward pass. Only the device can tell in time.
         """
-        stop_tokens = [note.stop_tokens for note in step.notes]
-        if not any(stop_tokens):
+        stops = [
+            note.stop_tokens if start + length >= note.stoppable_from else ()
+            for note, start, length in zip(step.notes, step.starts, step.lengths, strict=True)
+        ]
+        if not any(stops):
             return
-        may_stop = np.add(step.starts, step.lengths) >= [note.stoppable_from for note in step.notes]
-        if may_stop.any():
+        if (stops, step.lengths) != self._stops:
             kinds: dict[tuple[int, ...], int] = {}  # most requests have the same
-            kind = [kinds.setdefault(tokens, len(kinds)) for tokens in stop_tokens]
+            kind = [kinds.setdefault(tokens, len(kinds)) for tokens in stops]
             most = max(map(len, kinds))
-            stops = np.array([[*tokens, *[-1] * (most - len(tokens))] for tokens in kinds])
-            table = self._upload(
-                np.column_stack([np.cumsum(step.lengths) - 1, stops[kind]])[may_stop]
-            )
-            index = table[:, 0]
-            self.mask[index] &= (input_ids[index, None] != table[:, 1:]).all(1)
+            padded = np.array([[*tokens, *[-1] * (most - len(tokens))] for tokens in kinds])
+            table = np.full((step.rows, most), -1, np.int32)
+            table[np.cumsum(step.lengths) - 1] = padded[kind]
+            self._stop_table, self._stops = self._upload(table), (stops, step.lengths)
+        self._armed_mask &= (input_ids[: step.rows, None] != self._stop_table).all(1)
 
     def count(self, by_domain: Tensor) -> None:
         """Add the marked rows of the armed step."""

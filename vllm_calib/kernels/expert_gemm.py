@@ -1,0 +1,189 @@
+"""The experts' two GEMMs for 16-bit weights, with the bits of vLLM's kernel and our epilogues.
+
+It is faster on Hopper, since weights come through the copy engine, in tiles chosen for each size of
+block, and nothing in the loop is masked that need not be. Other cards keep vLLM's kernel.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from vllm_calib.kernels.early_launch import await_inputs, early_launch, is_hopper
+from vllm_calib.kernels.expert_epilogue import Epilogue, expert_epilogue
+from vllm_calib.kernels.gated_epilogue import GatedEpilogue, gate_beside_up, gated_epilogue
+from vllm_calib.kernels.grids import tiles_in
+
+
+class Tile(NamedTuple):
+    columns: int
+    depth: int
+    num_warps: int
+    num_stages: int
+
+
+TILES = {16: Tile(64, 256, 4, 3), 32: Tile(128, 128, 4, 2), 128: Tile(256, 64, 8, 4)}
+"""By the rows of vLLM's blocks: the fastest on an H200. Other blocks keep vLLM's kernel."""
+CACHED_BYTES = 16 << 20
+"""A larger matrix would leave the L2 cache between its blocks, so they take each tile together."""
+BLOCKS_TOGETHER = 8
+
+
+@triton.jit(do_not_specialize=["pairs", "blocks"])
+def _expert_gemm_kernel(  # type: ignore[no-untyped-def]
+    x,
+    matrices,
+    bias,
+    products,
+    topk_weights,
+    sorted_pairs,
+    block_experts,
+    padded_pairs,
+    pairs,
+    blocks,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
+    TOGETHER: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EARLY: tl.constexpr,
+    calib_partial_squares=None,
+    calib_partial_maxima=None,
+    calib_outputs=None,
+    calib_samples=None,
+    calib_sample_rows=None,
+    calib_activations=None,
+    calib_row_mask=None,
+    calib_counts=None,
+    calib_squares=None,
+    calib_maxima=None,
+):
+    await_inputs(EARLY)
+    PROGRAMS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS * TOGETHER
+    group, within = tl.program_id(0) // PROGRAMS, tl.program_id(0) % PROGRAMS
+    block, tile = group * TOGETHER + within % TOGETHER, within // TOGETHER
+    slot = tl.arange(0, ROWS)
+    if block >= blocks:
+        return
+    if sorted_pairs is None:
+        pair = tl.where(slot == 0, block, pairs)
+    else:
+        if block * ROWS >= tl.load(padded_pairs):
+            return
+        pair = tl.load(sorted_pairs + block * ROWS + slot)
+    is_pair, expert = pair < pairs, tl.load(block_experts + block)
+    row = (tl.minimum(pair, pairs - 1) // PAIRS_PER_ROW).to(tl.int64)
+    pair, columns = pair.to(tl.int64), tile * COLUMNS + tl.arange(0, COLUMNS)
+    inside, depth = columns < OUTPUTS, tl.arange(0, DEPTH)[None, :]
+    values = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if expert < 0:  # another worker's
+        written = products + pair[:, None] * OUTPUTS + columns[None, :]
+        tl.store(written, values, mask=is_pair[:, None] & inside[None, :])
+        return
+
+    given = x + row[:, None] * INPUTS + depth
+    for start in range(0, INPUTS, DEPTH):
+        if INPUTS % DEPTH:
+            rows = tl.load(given + start, is_pair[:, None] & (start + depth < INPUTS), other=0.0)
+        elif ROWS <= 32:  # most of such a block is filler
+            rows = tl.load(given + start, is_pair[:, None], other=0.0)
+        else:
+            rows = tl.load(given + start)
+        if calib_activations is None:
+            weights = matrices.load([expert, tile * COLUMNS, start])
+        else:
+            weights = matrices.load([2 * expert, tile * (COLUMNS // 2), start])
+        values = tl.dot(rows, weights.reshape(COLUMNS, DEPTH).T, values)
+
+    if calib_activations is not None:
+        values = values.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).reshape(ROWS, COLUMNS)
+        columns = gate_beside_up(columns, OUTPUTS)
+    if bias is not None:
+        values += tl.load(bias + expert * OUTPUTS + columns, mask=inside, other=0.0)[None, :]
+    if calib_activations is not None:
+        gated_epilogue(
+            calib_activations,
+            calib_row_mask,
+            calib_counts,
+            calib_squares,
+            calib_maxima,
+            values.to(products.dtype.element_ty),
+            pair,
+            is_pair,
+            expert,
+            tile,
+            OUTPUTS,
+            PAIRS_PER_ROW,
+        )
+    else:
+        expert_epilogue(
+            calib_partial_squares,
+            calib_partial_maxima,
+            calib_outputs,
+            calib_samples,
+            calib_sample_rows,
+            values,
+            pair,
+            is_pair,
+            pairs,
+            tile,
+            OUTPUTS,
+            COLUMNS,
+        )
+        if topk_weights is not None:
+            values *= tl.load(topk_weights + pair, mask=is_pair, other=0)[:, None]
+        written = products + pair[:, None] * OUTPUTS + columns[None, :]
+        tl.store(written, values, mask=is_pair[:, None] & inside[None, :])
+
+
+def takes(matrices: Tensor) -> bool:
+    """[expert, output, input]. The copy engine needs rows that start at multiples of 16 bytes."""
+    is_plain = matrices.is_floating_point() and matrices.itemsize == 2 and matrices.is_contiguous()
+    return (
+        matrices.is_cuda and is_hopper(matrices.device) and is_plain and not matrices.shape[2] % 8
+    )
+
+
+def expert_gemm(
+    x: Tensor,
+    matrices: Tensor,
+    products: Tensor,
+    x_scale: None,
+    matrix_scale: None,
+    topk_weights: Tensor | None,
+    sorted_pairs: Tensor | None,
+    block_experts: Tensor,
+    padded_pairs: Tensor,
+    weighted: bool,
+    pairs_per_row: int,
+    config: dict[str, int],
+    *,
+    B_bias: Tensor | None = None,
+    calib_epilogue: Epilogue | GatedEpilogue | None = None,
+    **_: Any,
+) -> None:
+    """It has the arguments of vLLM's invoke_fused_moe_triton_kernel."""
+    assert x_scale is None and matrix_scale is None and x.dtype == matrices.dtype
+    assert all(given is None or given.is_contiguous() for given in (x, products, B_bias))
+    (experts, outputs, inputs), rows = matrices.shape, config["BLOCK_SIZE_M"]
+    tile, parts = TILES[rows], 2 if isinstance(calib_epilogue, GatedEpilogue) else 1
+    shape = [parts * experts, outputs // parts, inputs]
+    copied = [parts, tile.columns // parts, tile.depth]
+    blocks = min(len(block_experts), pairs := len(x) * pairs_per_row)
+    together = BLOCKS_TOGETHER if rows > 32 and 2 * outputs * inputs > CACHED_BYTES else 1
+    programs = tiles_in(blocks, together) * together * tiles_in(outputs, tile.columns)
+    _expert_gemm_kernel[(programs,)](
+        x,
+        TensorDescriptor(matrices, shape, [shape[1] * inputs, inputs, 1], copied),
+        *(B_bias, products, topk_weights if weighted else None),
+        *(sorted_pairs, block_experts, padded_pairs, pairs, blocks),
+        *(outputs, inputs, pairs_per_row, together, rows, tile.columns, tile.depth),
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+        **early_launch(x),
+        **(calib_epilogue.arguments() if calib_epilogue else {}),
+    )
