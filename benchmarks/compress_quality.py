@@ -19,8 +19,9 @@ import scoring
 import vllm_calib
 from vllm_calib.models.plain_weights import Origin, PlainWeights
 
-PEER = [("default", "true"), ("imatrix_mse", "true"), ("imatrix_mse", "false")]
+PEER = ["default-true", "imatrix_mse-true", "imatrix_mse-false"]
 """Its observer, and whether every expert gets every token."""
+WINDOWS = 12
 EXPERT = re.compile(r"model\.layers\.(\d+)\..*experts\.(\d+)\.(\w+)\.weight")
 
 
@@ -61,59 +62,55 @@ def put(model: Any, weights: dict[str, torch.Tensor], layers: int) -> None:
         place.copy_(weight)
 
 
-def main() -> None:
+def made(name: str, scheme: str, model: Path, data: Path, given: argparse.Namespace) -> Path:
+    out = given.work / (scheme if name == "ours" else f"{scheme}-{name}.safetensors")
+    words = given.peer_python, Path(__file__).with_name("peer_gptq.py"), model, data, scheme
+    command = [*words, *name.split("-"), out]
+    if name == "ours":
+        command = [sys.executable, "-m", vllm_calib.__name__, "compress", model, "--data", data]
+        command += ["--scheme", scheme, "--out", out]
+    if not out.exists():
+        subprocess.run(command, check=True, stdout=sys.stderr)
+    return out
+
+
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a folder")
     parser.add_argument("book", type=Path)
     parser.add_argument("other", type=Path, help="another kind of text")
     parser.add_argument("--peer-python", required=True, help="with peer-requirements.txt")
+    parser.add_argument("--peer-settings", nargs="*", default=PEER, help="as OBSERVER-ALL_EXPERTS")
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--layers", type=int, default=24, help="quantize only the first so many")
     parser.add_argument("--schemes", nargs="+", default=["w4a16", "nvfp4a16"])
-    given = parser.parse_args()
-    model, data = (
-        first_layers(given.model, given.layers, given.work / "model"),
-        given.work / "ids.jsonl",
-    )
-    data.write_text(
-        "".join(json.dumps(r) + "\n" for r in scoring.calibration(given.model, given.book, 0))
-    )
-    results: dict[str, dict[str, Path]] = {scheme: {} for scheme in given.schemes}
-    for scheme, own in results.items():
-        own["ours"] = given.work / scheme
-        if not own["ours"].exists():
-            words = "compress", model, "--data", data, "--scheme", scheme, "--out", own["ours"]
-            subprocess.run(
-                [sys.executable, "-m", vllm_calib.__name__, *words], check=True, stdout=sys.stderr
-            )
-        for observer, to_all in PEER:
-            out = own[f"{observer}, all experts {to_all}"] = (
-                given.work / f"{scheme}-{observer}-{to_all}.safetensors"
-            )
-            peer = given.peer_python, Path(__file__).with_name("peer_gptq.py")
-            if not out.exists():
-                subprocess.run(
-                    [*peer, model, data, scheme, observer, to_all, out],
-                    check=True,
-                    stdout=sys.stderr,
-                )
+    return parser.parse_args()
 
-    texts = {"book": scoring.held_out(given.model, given.book, 6)}
-    texts["other"] = scoring.windows(given.model, given.other.read_text(), 4)
-    judge, found = scoring.Judge(given.model, texts), dict[str, Any](layers=given.layers)
-    for scheme, own in results.items():
-        kls = {}
-        for name, result in own.items():
-            put(judge.model, rounded(result), given.layers)
-            kls[name] = {text: np.array(each["kl"]) for text, each in judge.scores().items()}
+
+def main() -> None:
+    given = parse()
+    model = first_layers(given.model, given.layers, given.work / "model")
+    data, rows = given.work / "ids.jsonl", scoring.calibration(given.model, given.book, 0)
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    texts = {"book": scoring.held_out(given.model, given.book, WINDOWS)}
+    texts["other"] = scoring.windows(given.model, given.other.read_text(), WINDOWS)
+    judge = scoring.Judge(given.model, texts, given.work / "original.pt")
+
+    def kl_of(name: str, scheme: str) -> dict[str, np.ndarray]:
+        if not (scores := given.work / f"{scheme}-{name}.json").exists():
+            put(judge.model, rounded(made(name, scheme, model, data, given)), given.layers)
+            scores.write_text(json.dumps(judge.scores()))
+        return {text: np.array(each["kl"]) for text, each in json.loads(scores.read_text()).items()}
+
+    found = dict[str, Any](layers=given.layers, windows=WINDOWS)
+    for scheme in given.schemes:
+        kls = {name: kl_of(name, scheme) for name in ["ours", *given.peer_settings]}
         found[scheme] = {n: {t: scoring.with_error(kl[t]) for t in texts} for n, kl in kls.items()}
         ours, found[scheme]["below_the_best"] = kls.pop("ours"), {}
-        for text in texts:
+        for text in texts if kls else ():
             best = min((kl[text] for kl in kls.values()), key=np.mean)
-            found[scheme]["below_the_best"][text] = scoring.with_error(
-                (best - ours[text]) / best.mean()
-            )
-        print(scheme, found[scheme], file=sys.stderr)
+            gains = (best - ours[text]) / best.mean()
+            found[scheme]["below_the_best"][text] = scoring.with_error(gains)
     print(json.dumps(found, indent=2))
 
 

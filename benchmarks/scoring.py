@@ -44,11 +44,19 @@ def with_error(values: Any) -> list[float]:
 class Judge:
     """Change its `model`, and then ask for scores. KL is over the whole vocabulary."""
 
-    def __init__(self, folder: str, texts: dict[str, torch.Tensor]) -> None:
+    def __init__(
+        self, folder: str, texts: dict[str, torch.Tensor], kept: Path | None = None
+    ) -> None:
+        """`kept` is a file for the original's results, which a later run then need not make."""
         torch.set_grad_enabled(False)
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self.texts, self.original = texts, dict[str, torch.Tensor]()
+        if kept and kept.exists():
+            self.original, self.original_losses = torch.load(kept)
+            return
         self.original_losses = {name: found["loss"] for name, found in self.scores().items()}
+        if kept:
+            torch.save((self.original, self.original_losses), kept)
 
     def scores(self, *only: str) -> dict[str, dict[str, list[float]]]:
         """By text, each window's loss and KL."""

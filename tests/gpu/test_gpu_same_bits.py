@@ -99,12 +99,17 @@ def test_the_sum_of_choices(ops, dtype, top_k):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize(("tokens", "block_size"), [(2, None), (20, 16), (90, 32), (700, 128)])
+@pytest.mark.parametrize(
+    ("tokens", "block_size"), [(2, None), (20, 16), (90, 32), (200, 64), (700, 128)]
+)
 @pytest.mark.parametrize(
     ("outputs", "inputs", "is_plain"), [(1536, 2048, True), (2880, 3000, False)]
 )
 def test_the_experts_gemms(dtype, tokens, block_size, outputs, inputs, is_plain):
-    """Unless plain: with a bias, partial tiles, an expert elsewhere, and blocks taken together."""
+    """Whatever blocks vLLM has.
+
+    Unless plain: with a bias, partial tiles, an expert elsewhere, and blocks taken together.
+    """
     invoke = import_module("vllm.model_executor.layers.fused_moe.fused_moe")
     x, matrices, bias = (
         torch.randn(shape, device="cuda").to(dtype) / 4
@@ -114,9 +119,9 @@ def test_the_experts_gemms(dtype, tokens, block_size, outputs, inputs, is_plain)
         pytest.skip("needs a Hopper GPU")
     mask = torch.ones(tokens, dtype=torch.bool, device="cuda")
     routing = grouped(*choices(mask, 3, 6, elsewhere=not is_plain), block_size)
-    config = {"BLOCK_SIZE_M": routing.block_size, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64}
     results = []
     for gemm in expert_gemm, invoke.invoke_fused_moe_triton_kernel:
+        config = {"BLOCK_SIZE_M": routing.block_size, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64}
         product, activations = x.new_ones(tokens, 3, outputs), x.new_ones(tokens * 3, outputs // 2)
         for epilogue in [GatedEpilogue(activations, mask)] * is_plain + [None]:
             gemm(
@@ -128,5 +133,6 @@ def test_the_experts_gemms(dtype, tokens, block_size, outputs, inputs, is_plain)
                 **UNUSED | {"use_fp8_w8a8": False, "per_channel_quant": False},
             )
         results.append((product, activations))
+        routing = grouped(*routing[:2], 64 if routing.block_size <= 32 else 16)
     for found, expected in zip(*results, strict=True):
         assert_same_bits(found, expected)

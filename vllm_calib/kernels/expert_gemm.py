@@ -1,7 +1,7 @@
 """The experts' two GEMMs for 16-bit weights, with the bits of vLLM's kernel and our epilogues.
 
-It is faster on Hopper, since weights come through the copy engine, in tiles chosen for each size of
-block, and nothing in the loop is masked that need not be. Other cards keep vLLM's kernel.
+It is faster on Hopper, since weights come through the copy engine, in tiles that suit the load,
+and nothing in the loop is masked that need not be. Other cards keep vLLM's kernel.
 """
 
 from typing import Any, NamedTuple
@@ -24,8 +24,13 @@ class Tile(NamedTuple):
     num_stages: int
 
 
-TILES = {16: Tile(64, 256, 4, 3), 32: Tile(128, 128, 4, 2), 128: Tile(256, 64, 8, 4)}
-"""By the rows of vLLM's blocks: the fastest on an H200. Other blocks keep vLLM's kernel."""
+TILES = {
+    16: Tile(64, 256, 4, 3),
+    32: Tile(128, 128, 4, 2),
+    64: Tile(128, 64, 4, 4),
+    128: Tile(256, 64, 8, 4),
+}
+"""By the rows of a block. All but those for 64 are the fastest of a search on an H200."""
 CACHED_BYTES = 16 << 20
 """A larger matrix would leave the L2 cache between its blocks, so they take each tile together."""
 BLOCKS_TOGETHER = 8
@@ -146,6 +151,12 @@ def takes(matrices: Tensor) -> bool:
     return (
         matrices.is_cuda and is_hopper(matrices.device) and is_plain and not matrices.shape[2] % 8
     )
+
+
+def config_for(load: float) -> dict[str, int]:
+    """Where it can, a block holds twice an expert's mean load, so that few need a second one."""
+    rows = next((rows for rows in TILES if rows >= 2 * load), max(TILES))
+    return {"BLOCK_SIZE_M": rows, "BLOCK_SIZE_N": TILES[rows].columns}
 
 
 def expert_gemm(

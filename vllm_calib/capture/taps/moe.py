@@ -73,7 +73,6 @@ class MoeTaps:
         self.has_all_experts = layer.expert_map is None
         self.weights_input = layer.apply_router_weight_on_input
         """If so, the experts' input and output are taken with the routing weight in them."""
-        self.has_own_gemm = False
         self._input: Tensor | None = None
         self._pass: ExpertPass | None = None
 
@@ -86,7 +85,6 @@ class MoeTaps:
             moe_backends.router_of(self.site, layer).calib_tap = self.router
         if self.gate_up.used or self.down.used or self.output.used:
             moe_backends.experts_of(self.site, layer).calib_tap = self
-            self.has_own_gemm = all(map(expert_gemm.takes, [layer.w13_weight, layer.w2_weight]))
             # The experts join these, unless their tensors could change on the way there.
             if not (self.is_gathered or layer.enable_eplb):
                 for tap in filter(None, [gate, self.router]):
@@ -105,6 +103,14 @@ class MoeTaps:
 
     def keep_input(self, x: Tensor) -> None:
         self._input = x
+
+    def gemm(
+        self, first: Tensor, second: Tensor, load: float
+    ) -> tuple[Callable[..., None], dict[str, int]] | None:
+        """A kernel and its tiles, in place of vLLM's. `load` is an expert's mean number of rows."""
+        if expert_gemm.takes(first) and expert_gemm.takes(second):
+            return expert_gemm.expert_gemm, expert_gemm.config_for(load)
+        return None
 
     def read_input(
         self,
@@ -126,9 +132,7 @@ class MoeTaps:
         blocks = sorted_pairs, block_experts, padded_pairs
         given = Routing(topk_weights, topk_ids, *blocks, config["BLOCK_SIZE_M"])
         routing = self.shares.routed(given)
-        own = expert_gemm.TILES.get(given.block_size) if self.has_own_gemm else None
-        columns = own.columns if own else config["BLOCK_SIZE_N"]
-        self._pass = ExpertPass(given, routing, -(-self.width // columns))
+        self._pass = ExpertPass(given, routing, -(-self.width // config["BLOCK_SIZE_N"]))
         self.gate_up.add(x, routing)
         for read in self.gate_up.readers:
             read(x, routing.topk_ids)
@@ -142,10 +146,6 @@ class MoeTaps:
             return GatedEpilogue(result, self.down.rows.mask)
         self._pass = self._pass._replace(is_fused=True)
         return GatedEpilogue(result, self.down.rows.mask, **self.down.totals)
-
-    def gemm(self, theirs: Callable[..., None], config: dict[str, int]) -> Callable[..., None]:
-        is_own = self.has_own_gemm and config["BLOCK_SIZE_M"] in expert_gemm.TILES
-        return expert_gemm.expert_gemm if is_own else theirs
 
     def read_intermediate(self, x: Tensor) -> Epilogue | None:
         assert self._pass is not None
