@@ -23,6 +23,7 @@ from yardstick import FURTHER, WORKLOADS  # noqa: E402
 WINDOW = 12
 CHEAP = {entry.switch: "1" for entry in STATISTICS.values() if not entry.large}
 CUT = {"VLLM_CALIB_MAX_LAYER": str(WINDOW - 1)}
+COVARIANCE = {"VLLM_CALIB_CAPTURE_INPUT_COV": "1", "VLLM_CALIB_INPUT_COV_GIB": "16"}
 WIDE = {"hf_overrides": {"num_hidden_layers": 24, "num_experts": 256, "moe_intermediate_size": 512}}
 # Enough for each workload, and little enough for two engines on one card.
 SHARING = {"kv_cache_memory_bytes": 6700 << 20, "gpu_memory_utilization": 0.05}
@@ -42,7 +43,7 @@ CASES = {
     "stock": Case(None, {}, {}),
     "stock-window": Case(None, {}, {"hf_overrides": {"num_hidden_layers": WINDOW}}),
     "cheap": Case("stock", CHEAP, {}),
-    "covariance": Case("stock-window", CUT | {"VLLM_CALIB_CAPTURE_INPUT_COV": "1"}, {}),
+    "covariance": Case("stock-window", CUT | COVARIANCE, {}),
     "early-exit": Case("stock", CUT, {}),
     "off": Case("stock", {}, {}),
     "stock-256": Case(None, {}, WIDE),
