@@ -1,5 +1,7 @@
 """What the commands share: how they run a job, what they print, and how they end."""
 
+import atexit
+import gc
 import os
 import shlex
 import signal
@@ -33,6 +35,7 @@ def prepare_for_engines() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # Unwind as for Ctrl-C, or an engine that is still starting would live on and keep the GPU.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    atexit.register(gc.freeze)  # or Python would look through all imports for garbage as it ends
 
 
 @contextmanager
@@ -58,11 +61,11 @@ def run_and_report(job: "Job", words: Sequence[str], verbose: bool = False) -> N
         from vllm_calib.passes.run.main import run_job
         from vllm_calib.reports.summary import summary
 
-    layout, before = job.layout, _state(job)
+    before, summaries = _state(job), []
     try:
         with log.kept(not verbose):
-            run = run_job(job)
-        print(summary(run, layout))
+            run_job(job, lambda run: summaries.append(summary(run, job.layout)))
+        print(*summaries)
     except (CalibError, KeyboardInterrupt) as error:
         if isinstance(error, KeyboardInterrupt) or _state(job) != before:
             line = shlex.join([*words, *([] if job.resume else ["--resume"])])

@@ -16,14 +16,14 @@ from vllm_calib.models.families import FAMILIES
 from vllm_calib.models.family import Output
 from vllm_calib.models.quantized import not_expandable
 
-NEEDS: dict[Output, str] = {
-    "imatrix": "imatrix",
-    "prune": "reap-scores",
-    "export fp8": "absmax",
-    "export fp8 --kv-cache": "absmax",
-    "compress": "",
+NEEDS: dict[Output, tuple[str, ...]] = {
+    "imatrix": ("imatrix",),
+    "prune": ("expert-pairs", "reap-scores"),
+    "export fp8": ("absmax",),
+    "export fp8 --kv-cache": ("absmax",),
+    "compress": (),
 }
-"""The statistic from which each output is made, if it needs a run."""
+"""The statistics from any one of which each output is made, if it needs a run."""
 SINGLE_EXPERT = re.compile(r"experts\.\d+")
 
 
@@ -100,11 +100,10 @@ def outputs(
     """For a run with these statistics: whether each is possible, and any cause or caveat."""
     family = FAMILIES.get(architecture_of(config))
     found: dict[Output, dict[str, Any]] = {}
-    for output, statistic in NEEDS.items():
+    for output, statistics in NEEDS.items():
         cause = refusal(output, config, has_experts)
-        cause = cause or (
-            None if statistic in ("", *capture) else f"it needs the statistic {statistic}"
-        )
+        if not cause and statistics and set(statistics).isdisjoint(capture):
+            cause = f"it needs the statistic {' or '.join(statistics)}"
         doubt = family.untested.get(output) if family else None
         found[output] = {"possible": not cause, "note": cause or (doubt and f"untested: {doubt}")}
     return found

@@ -1,5 +1,8 @@
 """The memory that `compress` needs beside a stage, and the size of its result."""
 
+from operator import add, le
+from typing import NamedTuple
+
 from vllm_calib.config.defaults import GIB
 from vllm_calib.config.recipe import GROUP_SIZES, NVFP4_GROUP, Recipe
 from vllm_calib.config.settings import Settings
@@ -26,15 +29,29 @@ def least_solver_bytes(layer: Layer) -> int:
     return max(sizes, default=0)
 
 
-def covariance_bytes(layer: Layer) -> int:
+class Kept(NamedTuple):
+    """Bytes by layer, of what waits until all tokens have passed."""
+
+    on_device: list[int]
+    inputs: list[int]
+    """Those of the experts."""
+    has_inputs_on_device: bool
+
+
+def kept(setup: Setup, layers: list[Layer], tokens: int, rooms: list[int]) -> Kept:
+    """`rooms` has the device's free bytes with each layer loaded alone."""
+    each = tokens * setup.value_bytes
+    inputs = [each * layer.experts.inputs if layer.experts else 0 for layer in layers]
+    covariances = list(map(_covariance_bytes, layers))
+    both = list(map(add, covariances, inputs))
+    fits = not setup.device.is_gpu or all(map(le, both, rooms))
+    return Kept(both if fits else covariances, inputs, fits)
+
+
+def _covariance_bytes(layer: Layer) -> int:
     """Of its dense matrices. The first makes keys and values, and has a second one."""
     matrices = [*layer.matrices[:1], *layer.matrices]
     return sum(4 * matrix.inputs**2 for matrix in matrices if matrix.split != "router")
-
-
-def input_bytes(setup: Setup, layer: Layer, tokens: int) -> int:
-    """Of the experts' inputs, which wait until all tokens have passed."""
-    return tokens * layer.experts.inputs * setup.value_bytes if layer.experts else 0
 
 
 def result_bytes(setup: Setup, recipe: Recipe) -> int:

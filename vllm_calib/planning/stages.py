@@ -175,17 +175,15 @@ def _streamed(
         sum(layer.covariance()) * (COVARIANCE in setup.settings.capture) for layer in layers
     ]
     plain = [w + cache + sum(x.statistics().values()) for w, x in zip(weights, layers, strict=True)]
-    gathered, inputs, on_device = [0] * len(layers), [0] * len(layers), True
+    kept = solving.Kept([0] * len(layers), [0] * len(layers), True)
     if solves:  # the solver takes the memory of the stage's weights
         shapes = [setup.shape.layers[index] for index in indices]
         needs = zip(map(solving.least_solver_bytes, shapes), weights, strict=True)
         working = max(working, *(need - own * (not is_packed) for need, own in needs))
-        gathered = list(map(solving.covariance_bytes, shapes))
-        inputs = [solving.input_bytes(setup, layer, tokens) for layer in shapes]
-        most = max(map(sum, zip(plain, gathered, inputs, strict=True)))
-        on_device = not device.is_gpu or most <= budget - outside.weights() - working
-        gathered = [own + kept * on_device for own, kept in zip(gathered, inputs, strict=True)]
-        plain = [own + more for own, more in zip(plain, gathered, strict=True)]
+        rooms = [budget - outside.weights() - working - own for own in plain]
+        kept = solving.kept(setup, shapes, tokens, rooms)
+    gathered, inputs, on_device = kept
+    plain = [own + more for own, more in zip(plain, gathered, strict=True)]
     share = COVARIANCE_SHARES[device.is_gpu]
     costs = [own + round(c / share) for own, c in zip(plain, covariances, strict=True)]
 

@@ -1,6 +1,7 @@
 """A run, from its last checkpoint to its files."""
 
 import shutil
+from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 
 from vllm_calib.config.spelling import check_spelling
@@ -24,14 +25,15 @@ from vllm_calib.store.progress import Progress
 from vllm_calib.store.run import Run, open_run, require_intact
 
 
-def run_job(job: Job) -> Run:
+def run_job(job: Job, meanwhile: Callable[[Run], None] | None = None) -> Run:
+    """`meanwhile` runs in a thread while the exports are written."""
     layout = job.layout
     check_spelling()
     refuse_finished(job, None)
     job.require_ray()
     data = read_data(job)
     require_model(job.model, job.engine_args)
-    with layout.locked(), ThreadPoolExecutor(2, "calib-ending") as background:
+    with layout.locked(), ThreadPoolExecutor(3, "calib-ending") as background:
         prepared = prepare(job, data)
         unfinished.remove_scratch(layout)
         if layout.stats.exists():
@@ -43,6 +45,7 @@ def run_job(job: Job) -> Run:
         run = open_run(layout.stats)
         writers = exports(run, layout)
         others = [background.submit(export) for export in writers[1:]]
+        others += [background.submit(meanwhile, run)] if meanwhile else []
         for finish in writers[:1] + [other.result for other in others]:
             finish()
         return run
