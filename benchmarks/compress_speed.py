@@ -39,7 +39,7 @@ def measure_peer(python: str, folder: Path, batch: int, layers: int) -> dict[str
     model = streaming.write(folder / "two-layers", streaming.QWEN, {"num_hidden_layers": 2})
     data = streaming.write_data(folder / "peer.jsonl", streaming.PROMPTS)
     words = model, data, "w4a16", "default", "false", folder / "peer", batch
-    command = [python, streaming.HERE / "peer_gptq.py", *map(str, words)]
+    command = [python, str(streaming.HERE / "peer_gptq.py"), *map(str, words)]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
     found = json.loads(printed.splitlines()[-1])
     each = round(found["solved_at"][1] - found["solved_at"][0], 1)

@@ -145,7 +145,7 @@ def load_sites(folder: Path, entry: File) -> dict[str, Fields]:
     with _checking(folder, entry) as (descriptor, size, check):
         content = np.empty(size, np.uint8)
         places = ((content[at : at + PIECE_BYTES], at) for at in range(0, size, PIECE_BYTES))
-        deque(check(piece[: os.preadv(descriptor, [piece], at)] for piece, at in places), 0)
+        deque(check(piece[: os.preadv(descriptor, [piece.data], at)] for piece, at in places), 0)
     return parse_sites(content)
 
 
