@@ -48,7 +48,7 @@ CASES = {
     "off": Case("stock", {}, {}),
     "stock-256": Case(None, {}, WIDE),
     "cheap-256": Case("stock-256", CHEAP, WIDE),
-    "stock-gemma": Case(None, {}, GEMMA, ("prefill",)),
+    "stock-gemma": Case("stock-gemma", {}, GEMMA, ("prefill",)),
     "gemma": Case("stock-gemma", CHEAP, GEMMA, ("prefill",)),
     "stock-gpt-oss": Case(None, {}, GPT_OSS, ("prefill",)),
     "gpt-oss": Case("stock-gpt-oss", CHEAP, GPT_OSS, ("prefill",)),

@@ -10,6 +10,7 @@ from zipfile import ZipFile
 
 import numpy as np
 
+from vllm_calib.system.overlap import flushing
 from vllm_calib.system.ranges import write_at
 
 Fill = Callable[[int, np.ndarray], None]
@@ -23,7 +24,7 @@ TRAILER = b"PK\x07\x08"
 @contextmanager
 def filling(path: Path) -> Iterator[Fill]:
     """For a file that was saved under torch.serialization.skip_data."""
-    with path.open("r+b") as file, ZipFile(file, "a") as archive:
+    with path.open("r+b") as file, ZipFile(file, "a") as archive, flushing(file.fileno()):
         root = archive.namelist()[0].partition("/")[0]
 
         def fill(index: int, values: np.ndarray) -> None:

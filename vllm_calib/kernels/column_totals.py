@@ -31,7 +31,7 @@ def column_totals_kernel(  # type: ignore[no-untyped-def]
     TILES: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ):
     await_inputs(EARLY)
     columns = tl.program_id(0) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)

@@ -1,9 +1,5 @@
-"""From Hopper on, a kernel can be launched while the one before it ends.
+"""On Hopper, a kernel can be launched while the one before it ends. Small steps wait less so."""
 
-With one sequence a kernel takes a few microseconds, and that saves about one of them.
-"""
-
-import os
 from functools import cache
 from typing import Any
 
@@ -16,7 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 def early_launch(x: Tensor) -> dict[str, Any]:
     """Keywords for a kernel whose first step is `await_inputs(EARLY)`."""
-    is_early = x.is_cuda and is_hopper(x.device) and "NO_EARLY" not in os.environ
+    is_early = x.is_cuda and is_hopper(x.device)
     return {"EARLY": is_early, "launch_pdl": is_early}
 
 

@@ -21,7 +21,7 @@ from vllm_calib.store.manifest import (
 )
 from vllm_calib.store.run import MANIFEST, PREVIOUS, Run, open_manifest, read_pieces
 from vllm_calib.system.atomic import atomic, sync, sync_one, writing
-from vllm_calib.system.overlap import beside
+from vllm_calib.system.overlap import beside, flushing
 from vllm_calib.version import VERSION
 
 KEPT_BYTES = 4 << 30
@@ -93,7 +93,7 @@ class Draft:
 
     def _write(self, stem: str, suffix: str, pieces: Iterable[bytes]) -> File:
         name, digest = f"{stem}{self.infix}.{suffix}", hashlib.sha256()
-        with (self.folder / name).open("wb") as file:
+        with (self.folder / name).open("wb") as file, flushing(file.fileno()):
             self.size += sum(map(len, beside(file.write, beside(digest.update, pieces))))
         return File(file=name, sha256=digest.hexdigest())
 

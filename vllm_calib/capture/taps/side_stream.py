@@ -39,8 +39,6 @@ class SideStream:
         self.inputs_ready = None
         if self.stream is None:
             return
-        if rows <= 16 and "NO_SIDE" in __import__("os").environ:
-            return
         if rows >= MANY_ROWS or torch.cuda.is_current_stream_capturing():
             self.inputs_ready = torch.cuda.current_stream().record_event()
 
