@@ -41,8 +41,9 @@ def write_checkpoint(folder: Path, config: dict[str, Any]) -> None:
     ]
     for index in range(config["num_hidden_layers"]):
         files.append({f"model.layers.{index}.{name}": shape for name, shape in _layer(config)})
+    places: dict[str, str] = {}
     for number, shapes in enumerate(files):
-        tensors = {}
+        tensors, file = {}, f"model-{number:05d}.safetensors"
         for name, shape in shapes.items():
             is_fp8 = "quantization_config" in config and "_proj" in name
             dtype = FP8 if is_fp8 else torch.bfloat16
@@ -51,7 +52,10 @@ def write_checkpoint(folder: Path, config: dict[str, Any]) -> None:
                 blocks = [-(-size // BLOCK) for size in shape]
                 tensors[f"{name}_scale_inv"] = torch.empty(blocks, device="cuda")
         drawn = {name: draw(name, tensor).cpu() for name, tensor in tensors.items()}
-        save_file(drawn, folder / f"model-{number:05d}.safetensors")
+        save_file(drawn, folder / file, {"format": "pt"})
+        places |= dict.fromkeys(drawn, file)
+    listed = {"metadata": {}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(listed))
 
 
 def _layer(config: dict[str, Any]) -> Iterator[tuple[str, tuple[int, ...]]]:

@@ -24,6 +24,7 @@ WINDOW = 12
 CHEAP = {entry.switch: "1" for entry in STATISTICS.values() if not entry.large}
 CUT = {"VLLM_CALIB_MAX_LAYER": str(WINDOW - 1)}
 COVARIANCE = {"VLLM_CALIB_CAPTURE_INPUT_COV": "1", "VLLM_CALIB_INPUT_COV_GIB": "16"}
+SHORT = {"hf_overrides": {"num_hidden_layers": WINDOW}}
 WIDE = {"hf_overrides": {"num_hidden_layers": 24, "num_experts": 256, "moe_intermediate_size": 512}}
 # Enough for each workload, and little enough for two engines on one card.
 SHARING = {"kv_cache_memory_bytes": 6700 << 20, "gpu_memory_utilization": 0.05}
@@ -33,7 +34,7 @@ USUAL = ["cheap", "covariance", "early-exit"]
 
 class Case(NamedTuple):
     baseline: str | None
-    """None for stock vLLM itself."""
+    """None for stock vLLM itself, and empty for a baseline that is our engine with capture off."""
     variables: dict[str, str]
     engine: dict[str, Any]
     workloads: tuple[str, ...] = tuple(WORKLOADS)
@@ -41,15 +42,16 @@ class Case(NamedTuple):
 
 CASES = {
     "stock": Case(None, {}, {}),
-    "stock-window": Case(None, {}, {"hf_overrides": {"num_hidden_layers": WINDOW}}),
+    "stock-window": Case(None, {}, SHORT),
+    "off-window": Case("stock-window", {}, SHORT),
     "cheap": Case("stock", CHEAP, {}),
     "covariance": Case("stock-window", CUT | COVARIANCE, {}),
     "early-exit": Case("stock", CUT, {}),
     "off": Case("stock", {}, {}),
     "stock-256": Case(None, {}, WIDE),
     "cheap-256": Case("stock-256", CHEAP, WIDE),
-    "stock-gemma": Case("stock-gemma", {}, GEMMA, ("prefill",)),
-    "gemma": Case("stock-gemma", CHEAP, GEMMA, ("prefill",)),
+    "off-gemma": Case("", {}, GEMMA, ("prefill",)),  # stock cannot read it with Transformers 5.17
+    "gemma": Case("off-gemma", CHEAP, GEMMA, ("prefill",)),
     "stock-gpt-oss": Case(None, {}, GPT_OSS, ("prefill",)),
     "gpt-oss": Case("stock-gpt-oss", CHEAP, GPT_OSS, ("prefill",)),
 }
