@@ -4,7 +4,6 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 
 from vllm_calib.exports.hollow import Fill, filling
 from vllm_calib.store.run import Fields
+from vllm_calib.system.overlap import Threads
 
 MATRICES = {"gate_up_proj": "gate_proj", "down_proj": "down_proj"}
 THREADS = 8
@@ -49,7 +49,7 @@ class Covariances:
     def write_into(self, path: Path) -> None:
         """Raises OverflowError if a sum does not fit the dtype."""
         threads = min(THREADS, len(os.sched_getaffinity(0)))
-        with filling(path) as fill, ThreadPoolExecutor(threads) as pool:
+        with filling(path) as fill, Threads(threads) as pool:
             for site, places in self.places.items():
                 triangles = self.sites[site]["sums"]
                 # No element of a covariance is further from zero than the largest on its diagonal.

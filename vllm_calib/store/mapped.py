@@ -1,7 +1,6 @@
 """Use a large statistic while its checksums are still being tested."""
 
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import numpy as np
 from vllm_calib.store import held
 from vllm_calib.store.manifest import File, Parts
 from vllm_calib.store.run import Fields, PartsBySite, Run, parse_sites, require_file_intact
+from vllm_calib.system.overlap import Threads
 
 THREADS = 4
 
@@ -17,7 +17,7 @@ THREADS = 4
 @contextmanager
 def checked_meanwhile(run: Run, name: str) -> Iterator[Mapping[str, Fields]]:
     """What is made of the sites holds only if the block ends without an error."""
-    entry, pool = run.facts.statistics[name], ThreadPoolExecutor(THREADS)
+    entry, pool = run.facts.statistics[name], Threads(THREADS)
     assert isinstance(entry, Parts)
     checks = [pool.submit(require_file_intact, run.path, file) for file in entry.parts.values()]
     try:

@@ -70,9 +70,8 @@ class Inputs:
         plain = self.covariances.pop((layer, key))[None]
         if (firsts := self.of_first_tokens.pop((layer, key), None)) is None:
             return plain, None
-        return plain, firsts[None].mul_(FIRST_TOKENS_SHARE * self.tokens / len(self.starts)).add_(
-            plain
-        )
+        weight = FIRST_TOKENS_SHARE * self.tokens / len(self.starts)
+        return plain, firsts[None].mul_(weight).add_(plain)
 
     def _add_first_tokens(self, total: Tensor, x: Tensor) -> None:
         spans = self.stages.places.new_spans

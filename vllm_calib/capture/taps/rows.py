@@ -6,6 +6,9 @@ from torch import Tensor
 
 from vllm_calib.capture.taps.step import Step
 
+NO_TOKEN = -2
+"""vLLM has -1 for a token that is not known yet."""
+
 
 class Rows:
     def __init__(self, max_rows: int, device: torch.device) -> None:
@@ -54,8 +57,8 @@ class Rows:
             kinds: dict[tuple[int, ...], int] = {}  # most requests have the same
             kind = [kinds.setdefault(tokens, len(kinds)) for tokens in stops]
             most = max(map(len, kinds))
-            padded = np.array([[*tokens, *[-1] * (most - len(tokens))] for tokens in kinds])
-            table = np.full((step.rows, most), -1, np.int32)
+            padded = np.array([[*tokens, *[NO_TOKEN] * (most - len(tokens))] for tokens in kinds])
+            table = np.full((step.rows, most), NO_TOKEN, np.int32)
             table[np.cumsum(step.lengths) - 1] = padded[kind]
             self._stop_table, self._stops = self._upload(table), (stops, step.lengths)
         self._armed_mask &= (input_ids[: step.rows, None] != self._stop_table).all(1)
