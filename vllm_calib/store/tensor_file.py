@@ -4,26 +4,19 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-DTYPES: dict[str, Any] = {
-    "I64": np.int64,
-    "F64": np.float64,
-    "F32": np.float32,
-    "BF16": ml_dtypes.bfloat16,
-    "F16": np.float16,
-}
+DTYPES = {"I64": "int64", "F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 """In the order in which the library lays them out, so that each array is aligned."""
 
 
 def pieces_of(arrays: Mapping[str, np.ndarray], size: int) -> Iterator[bytes]:
     """All but the last have at least `size` bytes, and under twice that."""
-    kinds = {np.dtype(kind): (rank, name) for rank, (name, kind) in enumerate(DTYPES.items())}
-    keys, header, end = sorted(arrays, key=lambda key: (kinds[arrays[key].dtype], key)), {}, 0
+    kinds = {kind: (rank, name) for rank, (name, kind) in enumerate(DTYPES.items())}
+    keys, header, end = sorted(arrays, key=lambda key: (kinds[arrays[key].dtype.name], key)), {}, 0
     for key in keys:
         array, start, end = arrays[key], end, end + arrays[key].nbytes
-        header[key] = {"dtype": kinds[array.dtype][1], "shape": array.shape}
+        header[key] = {"dtype": kinds[array.dtype.name][1], "shape": array.shape}
         header[key]["data_offsets"] = start, end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -46,6 +39,8 @@ def arrays_in(content: bytearray | np.ndarray) -> dict[str, np.ndarray]:
     length = int.from_bytes(whole[:8].tobytes(), "little")
     header, rest = json.loads(whole[8 : 8 + length].tobytes()), whole[8 + length :]
     header.pop("__metadata__", None)
+    if any(told["dtype"] == "BF16" for told in header.values()):
+        import ml_dtypes  # noqa: F401  # it gives NumPy that name, and can take a second
     return {
         key: rest[slice(*told["data_offsets"])].view(DTYPES[told["dtype"]]).reshape(told["shape"])
         for key, told in sorted(header.items())
