@@ -131,22 +131,33 @@ def unfragmented():
     mallopt(mmap_threshold, 1 << 25)
 
 
+def resident_bytes(process):
+    """Of it and its children, without files.
+
+    A page that a fork shares counts in both. Counted once, as `swap` does, the total would creep
+    up as such pages are copied, by as much as earlier tests have left in this process.
+    """
+    each = [member.memory_info() for member in (process, *process.children(recursive=True))]
+    return sum(memory.rss - memory.shared for memory in each)
+
+
 def test_ten_swaps_leak_no_memory(tiny, unfragmented):
     first, second, dense = tiny("qwen3_moe"), tiny("qwen3_moe", 1), tiny("llama")
-    process, held, swaps = psutil.Process(), [], []
+    process, held, swaps, resident = psutil.Process(), [], [], []
     with Calibrator(first, enforce_eager=True, **ENGINE) as live:
         for model in [dense, first, second, first, second, first, second, first] * 2:
             ctypes.CDLL(None).malloc_trim(0)  # this process counts too, with the oracle's leavings
             swaps.append(live.swap(model))
+            resident.append(resident_bytes(process))
             assert_predicts_as(live, model)
             held.append((process.num_fds(), len(process.children(recursive=True))))
-    print([(s.in_place, s.memory_freed // MIB, s.memory_after // MIB) for s in swaps], held)
+    print(swaps, [size // MIB for size in resident], held)
     assert [index for index, swap in enumerate(swaps) if not swap.in_place] == [0, 1, 8, 9]
     assert all(swap.memory_freed > 20 * MIB for swap in swaps if not swap.in_place)
     # The first four warm up. A leak would grow by a model's weights with each swap.
     weights = (first / "model.safetensors").stat().st_size
-    assert swaps[15].memory_after - swaps[3].memory_after < weights
-    assert swaps[7].memory_after - swaps[3].memory_after < weights
+    after = [swap.memory_after for swap in swaps] if HAS_GPU else resident
+    assert max(after[7], after[15]) - after[3] < weights
     assert swaps[9].memory_unloaded - swaps[1].memory_unloaded < weights
     assert held[15] == held[3]
 
