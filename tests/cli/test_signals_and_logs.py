@@ -14,7 +14,7 @@ import pytest
 from helpers import forked
 from helpers.checks.stream_checks import assert_same_statistics, write_rows
 from helpers.model_outputs import tensors_of
-from helpers.processes import run, vllm_calib
+from helpers.processes import run, vllm_calib, write_jsonl
 
 pytestmark = pytest.mark.cpu
 
@@ -126,3 +126,29 @@ def test_kills_at_any_moment_lose_and_double_nothing(words, kills, wide, tmp_pat
         else:
             ours, whole = tensors_of(out), tensors_of(tmp_path / "whole")
             assert ours.keys() == whole.keys() and all(ours[k].equal(whole[k]) for k in whole)
+
+
+def closing_stdout():
+    reading, writing = os.pipe()
+    os.close(reading)
+    sys.stdout = os.fdopen(writing, "w", buffering=1)
+
+
+def test_results_go_to_a_closed_pipe_or_an_ascii_terminal(tiny, tmp_path):
+    def on_ascii():
+        sys.stdout = os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="ascii")
+
+    model, rows = tiny("qwen3_moe"), [{"prompt_token_ids": [5, 6, 7], "domain": "中文"}]
+    data = write_jsonl(tmp_path / "données.jsonl", rows)
+    for before in closing_stdout, on_ascii:
+        out = tmp_path / f"é-{before.__name__}"
+        for words in [
+            ("run", model, "--data", data, "--out", out / "run"),
+            ("report", out / "run"),
+            ("export", "imatrix", out / "run", "--out", out / "imatrix.gguf"),
+            ("plan", model, "--memory", 80),
+        ]:
+            ended = forked.command(*words, before=before)
+            assert ended.status == 0 and "Traceback" not in ended.output
+    refused = forked.command("plan", model, "--memory", 0.01, before=closing_stdout)
+    assert refused.status == 1 and "vllm-calib: error:" in refused.output

@@ -126,8 +126,8 @@ def _run(arguments: argparse.Namespace, engine_flags: Sequence[str], words: Sequ
     folder = local_folder(
         job.model, *map(engine_args.get, ("revision", "hf_token", "download_dir"))
     )
-    print(export_inc(open_run(run), target, str(folder), server))
-    print(f"Wrote {target}")
+    command.show(export_inc(open_run(run), target, str(folder), server))
+    command.show(f"Wrote {target}")
 
 
 def _chats(data: "Data", limit: int | None) -> list[Messages]:

@@ -29,6 +29,15 @@ def exit_status(program: str, action: Callable[[], None]) -> int:
     return 0
 
 
+def show(*lines: str) -> None:
+    """Print a result, whatever the terminal's encoding is. Its reader may be gone, as `head` is."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush fails
+
+
 def prepare_for_engines() -> None:
     # This process computes nothing with torch, so it is safe to fork, which saves an import.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
@@ -65,7 +74,7 @@ def run_and_report(job: "Job", words: Sequence[str], verbose: bool = False) -> N
     try:
         with log.kept(not verbose):
             run_job(job, lambda run: summaries.append(summary(run, job.layout)))
-        print(*summaries)
+        show(*summaries)
     except (CalibError, KeyboardInterrupt) as error:
         if isinstance(error, KeyboardInterrupt) or _state(job) != before:
             line = shlex.join([*words, *([] if job.resume else ["--resume"])])

@@ -56,7 +56,7 @@ def _compare(arguments: argparse.Namespace) -> None:
         given = parse_engine_flags(arguments.engine_flags)
         found = compare(models, source, *sizes, given, asked)
     text = json.dumps(found, indent=2)
-    print(text if arguments.json else table(found))
+    command.show(text if arguments.json else table(found))
     if arguments.out:
         with atomic(arguments.out) as draft:
             draft.write_text(text + "\n")

@@ -50,4 +50,4 @@ def _compress(arguments: argparse.Namespace) -> None:
             line = shlex.join([*arguments.words, *["--resume"] * (not arguments.resume)])
             print(f"To go on after the last stage:\n  {line}", file=sys.stderr)
         raise
-    print(f"Wrote {arguments.out}", *written.lines, sep="\n")
+    command.show(f"Wrote {arguments.out}", *written.lines)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vllm_calib.cli import command
 from vllm_calib.doctor.finding import REPAIR, Finding
 from vllm_calib.errors import CalibError
 
@@ -24,11 +25,11 @@ def _doctor(arguments: argparse.Namespace) -> None:
     for finding in _findings(arguments.model):
         findings.append(finding)
         if not arguments.json:
-            print(f"{finding.state:<6} {finding.subject:<12} {finding.found}", flush=True)
+            command.show(f"{finding.state:<6} {finding.subject:<12} {finding.found}")
             if finding.fix:
-                print(f"{'':<6} {'':<12} Fix: {finding.fix}")
+                command.show(f"{'':<6} {'':<12} Fix: {finding.fix}")
     if arguments.json:
-        print(json.dumps([finding._asdict() for finding in findings], indent=2))
+        command.show(json.dumps([finding._asdict() for finding in findings], indent=2))
     if faults := sum(finding.state == "fault" for finding in findings):
         raise CalibError(f"found {faults} fault{'s' * (faults > 1)}")
 

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from vllm_calib.cli import flags
+from vllm_calib.cli import command, flags
 from vllm_calib.config.defaults import EXPORT_OPTIONS
 
 
@@ -49,4 +49,4 @@ def _export(arguments: argparse.Namespace) -> None:
 
     given = {name: getattr(arguments, name) for own in EXPORT_OPTIONS.values() for name in own}
     _, lines = export(arguments.target, lambda: open_run(arguments.run), arguments.out, given)
-    print(f"Wrote {arguments.out}", *lines, sep="\n")
+    command.show(f"Wrote {arguments.out}", *lines)

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from vllm_calib.cli import flags
+from vllm_calib.cli import command, flags
 
 
 def add_parser(commands: Any) -> None:
@@ -28,4 +28,4 @@ def _merge(arguments: argparse.Namespace) -> None:
 
     weights = arguments.weights and " ".join(arguments.weights).replace(",", " ").split()
     merged = merge_runs(arguments.runs, arguments.out, weights=weights)
-    print(summary(merged, Layout(arguments.out)))
+    command.show(summary(merged, Layout(arguments.out)))

@@ -97,7 +97,9 @@ def _plan(arguments: argparse.Namespace) -> None:
 
             given |= parse_engine_flags(arguments.engine_flags)
     found, streamed, verdict = answer(question)
-    print(json.dumps(found, indent=2) if arguments.json else _table(found, streamed, verdict))
+    command.show(
+        json.dumps(found, indent=2) if arguments.json else _table(found, streamed, verdict)
+    )
     if verdict.fits == "no":
         raise CalibError(str(verdict))
 

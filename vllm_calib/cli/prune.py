@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from vllm_calib.cli import flags
+from vllm_calib.cli import command, flags
 from vllm_calib.config.defaults import CRITERIA
 from vllm_calib.errors import CalibError
 
@@ -55,4 +55,4 @@ def _prune(arguments: argparse.Namespace) -> None:
         arguments.keep,
     )
     lines = prune(open_run(arguments.run), arguments.out, arguments.model, how).lines
-    print(f"Wrote {arguments.out}", *lines, sep="\n")
+    command.show(f"Wrote {arguments.out}", *lines)

@@ -2,10 +2,11 @@
 
 import argparse
 import json
-import signal
 import sys
 from pathlib import Path
 from typing import Any
+
+from vllm_calib.cli import command
 
 
 def add_parser(commands: Any) -> None:
@@ -31,14 +32,6 @@ def _report(arguments: argparse.Namespace) -> None:
     parts = sections(found)
     if out:
         write_page(parts, out)
-    text = json.dumps(found, allow_nan=False) if arguments.json else as_text(parts)
-    _print(text)
+    command.show(json.dumps(found, allow_nan=False) if arguments.json else as_text(parts))
     if out:
         print(f"Wrote {out}", file=sys.stderr)
-
-
-def _print(text: str) -> None:
-    """Whatever the terminal's encoding is, and quietly into a pipe that closes early."""
-    encoding, before = sys.stdout.encoding or "utf-8", signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    signal.signal(signal.SIGPIPE, before)

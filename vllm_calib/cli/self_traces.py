@@ -139,7 +139,7 @@ def _run(arguments: argparse.Namespace, engine_flags: Sequence[str], words: Sequ
         and file.exists()
         and not (layout.stats.exists() or layout.checkpoint.exists())
     ):
-        print(f"{file} is finished")
+        command.show(f"{file} is finished")
         return
 
     given = {name: getattr(arguments, name) for name in ENGINE_FLAGS}
