@@ -210,6 +210,39 @@ def test_with_pruning_it_is_as_two_commands(wide, data, tmp_path):
     assert (tmp_path / "only/calib.imatrix.gguf").exists()
 
 
+def test_pruning_and_rounding_share_one_reading_of_the_data(tiny, tmp_path):
+    class Shuffled:
+        """As a streamed dataset, which may give other rows each time."""
+
+        features, readings = None, 0
+
+        def __iter__(self):
+            self.readings += 1
+            return ({"prompt_token_ids": ids} for ids in PROMPTS[self.readings - 1 :])
+
+    rows, out = Shuffled(), tmp_path / "out"
+    record = vllm_calib.compress(tiny("qwen3_moe"), rows, out, scheme="fp8", prune=0.25)
+    assert rows.readings == 1
+    assert record["pruning"]["tokens"] == record["data"]["tokens"] == sum(map(len, PROMPTS))
+
+
+def test_pruning_and_rounding_keep_one_time_through_kills(chat_model, tmp_path):
+    model, out = shutil.copytree(chat_model(False), tmp_path / "model"), tmp_path / "out"
+    template = model / "chat_template.jinja"
+    template.write_text("w{{ strftime_now('%M%S') | int % 500 }} " + template.read_text())
+    chats = [{"messages": [{"role": "user", "content": f"w{n} w{n + 9} w8"}]} for n in range(9, 99)]
+    words = "compress", model, "--data", write_jsonl(tmp_path / "chats.jsonl", chats), "--out", out
+    words += "--scheme", "fp8", "--prune", 0.25, "--stream-layers", 1, "--resume"
+    for stage in 1, 2:  # before the first stage is stored, and after
+        dying = forked.on_write("open", "state.tmp", stage, forked.kill)
+        assert forked.command(*words, before=dying).status == -9
+    pruning = vllm_calib.open_run(tmp_path / "out.partial/run").manifest["data"]
+    rounding = json.loads((tmp_path / "out.partial/state.json").read_text())["facts"]["data"]
+    assert pruning["template_time"] == rounding["template_time"] is not None
+    done = forked.command(*words)
+    assert done.status == 0 and "Resuming after layer 0" in done.output
+
+
 @pytest.mark.parametrize(
     "form", ["int4", "gptq", "block", *tiny_models.cases(["awq", "modelopt"], ["awq", "modelopt"])]
 )

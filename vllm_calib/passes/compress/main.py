@@ -17,6 +17,7 @@ from vllm_calib.passes.run.job import Job
 from vllm_calib.passes.run.main import run_job
 from vllm_calib.store.draft import Draft
 from vllm_calib.store.layout import Layout
+from vllm_calib.store.run import open_run
 from vllm_calib.system.atomic import refuse_existing
 
 FOR_PRUNING = "expert-pairs,per-expert-max"
@@ -61,9 +62,12 @@ def _work(job: Job, draft: Draft, recipe: Recipe | None, pruning: Pruning | None
         return prune(
             run_job(replace(job, selection=Selection.parse(None))), draft.target, None, pruning
         )
-    quantizing, pruned = Quantizing(job, draft, recipe), None
-    if pruning:
-        pruned = choose(
-            run_job(replace(job, selection=Selection.parse(FOR_PRUNING))), None, pruning
-        )
-    return quantizing.run(pruned)
+    quantizing = Quantizing(job, draft, recipe)
+    if pruning is None:
+        return quantizing.run(None)
+    if quantizing.state and draft.run.stats.exists():  # the state holds the data and the choice
+        run = open_run(draft.run.stats)
+    else:
+        job = replace(job, selection=Selection.parse(FOR_PRUNING))
+        run = run_job(job, prompts=quantizing.prompts)
+    return quantizing.run(choose(run, None, pruning))

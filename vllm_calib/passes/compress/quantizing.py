@@ -29,9 +29,10 @@ from vllm_calib.models.config import text_part
 from vllm_calib.models.plain_weights import Origin, PlainWeights
 from vllm_calib.models.targets import Targets
 from vllm_calib.models.tensor_reader import entries_of
-from vllm_calib.passes.prompts import tokenized
+from vllm_calib.passes.prompts import Tokenized, tokenized
 from vllm_calib.passes.run.job import Job
 from vllm_calib.passes.run.preparing import say
+from vllm_calib.passes.run.reading import read_data, read_prompts
 from vllm_calib.planning import verdict
 from vllm_calib.planning.solving import SOLVING
 from vllm_calib.planning.stages import Streamed, for_solving
@@ -52,7 +53,7 @@ class Quantizing:
     def __init__(self, job: Job, draft: Draft, recipe: Recipe) -> None:
         """All that can be refused is refused here, before any experts are chosen."""
         self.job, self.draft, self.recipe, given = job, draft, recipe, job.engine_args
-        self.state, data = draft.state(), Data(job.source)
+        self.state, data = draft.state(), read_data(job)
         self.config = read_model_config(job.model, given)
         small = large = Path(job.model)
         if not small.exists():
@@ -62,11 +63,7 @@ class Quantizing:
         dtype = str(self.config.dtype).removeprefix("torch.")
         self.origin = Origin(str(large.absolute()), str(small.absolute()), _dtype(small, dtype))
         self._find_targets()
-        began = self.state and Facts(**self.state.facts).data.template_time
-        now = datetime.fromisoformat(began) if began else None
-        self.prompts = tokenized(
-            data, self.config, draft.folder, job.text_window, progress=job.progress, now=now
-        )
+        self.prompts = self._prompts(data)
         if not self.prompts.spool.count:
             raise CalibError(f"{data.name} has no prompt")
         self.settings = {
@@ -108,6 +105,16 @@ class Quantizing:
     @property
     def _first(self) -> int:
         return len(self.state.layers) if self.state else 0
+
+    def _prompts(self, data: Data) -> Tokenized:
+        """At the time of the stages so far, or else of the pass that chooses the experts."""
+        job, folder = self.job, self.draft.folder
+        if self.state and (began := Facts(**self.state.facts).data.template_time):
+            now = datetime.fromisoformat(began)
+            return tokenized(
+                data, self.config, folder, job.text_window, progress=job.progress, now=now
+            )
+        return read_prompts(job, data, self.config, folder)
 
     def _find_targets(self) -> None:
         self.weights = PlainWeights(self.origin, torch.device("cpu"))

@@ -8,6 +8,7 @@ from vllm_calib.config.spelling import check_spelling
 from vllm_calib.errors import CalibError
 from vllm_calib.exports.outputs import exports
 from vllm_calib.models.files import require_model
+from vllm_calib.passes.prompts import Tokenized
 from vllm_calib.passes.run import identity
 from vllm_calib.passes.run.job import Job
 from vllm_calib.passes.run.preparing import (
@@ -25,13 +26,18 @@ from vllm_calib.store.progress import Progress
 from vllm_calib.store.run import Run, open_run, require_intact
 
 
-def run_job(job: Job, meanwhile: Callable[[Run], None] | None = None) -> Run:
-    """`meanwhile` runs in a thread while the exports are written."""
+def run_job(
+    job: Job, meanwhile: Callable[[Run], None] | None = None, prompts: Tokenized | None = None
+) -> Run:
+    """`meanwhile` runs in a thread while the exports are written.
+
+    `prompts` are those of the job's data, if it has been read already.
+    """
     layout = job.layout
     check_spelling()
     refuse_finished(job, None)
     job.require_ray()
-    data = read_data(job)
+    data = prompts or read_data(job)
     require_model(job.model, job.engine_args)
     with layout.locked(), ThreadPoolExecutor(3, "calib-ending") as background:
         prepared = prepare(job, data)

@@ -71,7 +71,7 @@ def refuse_finished(job: Job, settings: Settings | None) -> None:
         refuse_existing(layout.logits)
 
 
-def prepare(job: Job, data: Data) -> Prepared:
+def prepare(job: Job, data: Data | Tokenized) -> Prepared:
     engine_args = job.engine_args | parse_engine_flags(job.engine_flags)
     may_stream = job.stream_layers != "off" and not job.generation.max_new_tokens
     launch, config = prepare_launch(
@@ -83,7 +83,9 @@ def prepare(job: Job, data: Data) -> Prepared:
     refuse_finished(job, settings)
     _check(job, settings, config)
 
-    prompts = read_prompts(job, data, config)
+    prompts = (
+        data if isinstance(data, Tokenized) else read_prompts(job, data, config, job.layout.folder)
+    )
     found = identity.identify(job, launch, config, prompts.spool)
     if generation.logits_top_k:
         engine_args.setdefault("max_logprobs", generation.logits_top_k)

@@ -38,8 +38,9 @@ def selection_of(job: Job) -> Selection:
     return asked
 
 
-def read_prompts(job: Job, data: Data, config: Any) -> Tokenized:
-    new_tokens, folder = job.generation.max_new_tokens, job.layout.folder
+def read_prompts(job: Job, data: Data, config: Any, folder: Path) -> Tokenized:
+    """They wait in `folder`."""
+    new_tokens = job.generation.max_new_tokens
     read = partial(tokenized, data, config, folder, job.text_window, new_tokens=new_tokens)
     if not (begun := _begun(job)):
         return read(progress=job.progress)
