@@ -64,6 +64,14 @@ def test_it_equals_the_oracle(top_k, layers, tiny, tmp_path, monkeypatch):
             assert (row["kl_error"] > 1e-6) == (model != models[0])
 
 
+def test_a_candidate_that_vllm_would_reload_wrongly(tiny, tmp_path):
+    models = tiny("gemma4"), tiny("gemma4", 2)
+    _, found = compared(tmp_path, *models, "--top-k", 0, "--language-model-only")
+    p, q = map(logprobs, models)
+    kl = torch.nn.functional.kl_div(q, p.exp(), reduction="batchmean")
+    assert found["models"][1]["kl"] == pytest.approx(float(kl), rel=1e-4)
+
+
 def test_another_vocabulary_is_refused(tiny, chat_model, tmp_path):
     wider = tiny_models.save("llama", tmp_path / "wider", vocab_size=640)
     for models in (tiny("llama"), wider), (chat_model(True), chat_model(False)):

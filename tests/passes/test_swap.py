@@ -175,13 +175,20 @@ def test_quantization_belongs_to_one_model(tiny, data, tmp_path):
         assert_predicts_as(live, plain)
 
 
+NOT_IN_PLACE = {"gpt_oss", "minimax_m2", "gemma4", "nemotron_h"}
+"""vLLM's reload skips a weight, fails, overwrites a router's constant, or a convolution."""
+
+
 @pytest.mark.cpu
-@pytest.mark.parametrize("name", tiny_models.cases(tiny_models.MODELS))
+@pytest.mark.parametrize(
+    "name", tiny_models.cases(tiny_models.MODELS, tiny_models.RECENT.keys() - NOT_IN_PLACE)
+)
 def test_nothing_of_the_old_weights_is_left(name, tiny):
+    other = tiny(name, 2)  # with seed 1, two of Kimi's experts tie within float32's rounding
     with Calibrator(tiny(name), capture=(), language_model_only=True, **ENGINE) as live:
         assert_predicts_as(live, tiny(name))
-        print("in place:", name, live.swap(tiny(name, 1)).in_place)
-        assert_predicts_as(live, tiny(name, 1))
+        assert live.swap(other).in_place == (name not in NOT_IN_PLACE)
+        assert_predicts_as(live, other)
 
 
 @pytest.mark.cpu

@@ -49,7 +49,7 @@ def reload(llm: Any, folder: Path) -> bool:
     try:
         if all(Workers.of(llm).call(Reload(str(folder.absolute())))):
             return True
-        cause = "some tensors were left out, moved or not finite"
+        cause = "some tensors were left out, moved, overwritten or not finite"
     except Exception as error:  # vLLM raises a bare Exception for whatever a worker did
         cause = one_line(error)
     print(f"Starting a new engine, since reloading in place failed: {cause}", file=sys.stderr)

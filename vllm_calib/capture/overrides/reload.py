@@ -1,5 +1,7 @@
 """New weights in the tensors of a loaded model, so that its compiled graphs stay valid."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,15 +15,21 @@ REMADE_CONSTANTS = ("q_range", "k_range", "v_range")
 def reload_in_place(runner: Any, folder: str) -> bool:
     """False leaves the model unusable.
 
-    vLLM only warns of a tensor that it did not reload, and then runs with the old one.
+    vLLM only warns of a module that it did not reload, and then runs with the old tensors. Of one
+    that it reloads in part, it overwrites the other tensors with uninitialized memory.
     """
     model = runner.get_model()
     addresses = _addresses(model)
+    buffers = {name: buffer.to("cpu", copy=True) for name, buffer in model.named_buffers()}
     for weight in _float_weights(model).values():
         weight.data.fill_(torch.nan)
-    with torch.no_grad():
+    with torch.no_grad(), _uninitialized_as_nan():
         runner.reload_weights(weights_path=folder)
-    return _addresses(model) == addresses and first_bad_weight(runner) is None
+    return (
+        _addresses(model) == addresses
+        and all(torch.equal(model.get_buffer(name).cpu(), old) for name, old in buffers.items())
+        and first_bad_weight(runner) is None
+    )
 
 
 def first_bad_weight(runner: Any) -> str | None:
@@ -32,6 +40,16 @@ def first_bad_weight(runner: Any) -> str | None:
         if not all(part.isfinite().all() for part in slices):
             return name
     return None
+
+
+@contextmanager
+def _uninitialized_as_nan() -> Iterator[None]:
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")  # in which torch.empty fills its result
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
 
 
 def _float_weights(model: nn.Module) -> dict[str, nn.Parameter]:
