@@ -2,10 +2,12 @@ import gc
 import logging
 import os
 import shutil
+import threading
 from functools import cache
 from pathlib import Path
 
 import pytest
+from tqdm import tqdm
 
 HAS_GPU = any(Path("/dev").glob("nvidia[0-9]*")) and shutil.which("nvidia-smi") is not None
 NOT_QUICK = {"cpu", "gpu", "slow", "compiles"}
@@ -26,6 +28,7 @@ os.environ.update(
 )
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+tqdm.set_lock(threading.RLock())  # as the commands do, since tests kill forks
 
 
 def pytest_addoption(parser):

@@ -121,11 +121,28 @@ def test_kills_at_any_moment_lose_and_double_nothing(words, kills, wide, tmp_pat
                 ended.output
             )
             kills -= ended.status != 0
+            assert kills > -100, f"{out} gets no further: {ended.output}"
         if "run" in words:
             assert_same_statistics(out, tmp_path / "whole")
         else:
             ours, whole = tensors_of(out), tensors_of(tmp_path / "whole")
             assert ours.keys() == whole.keys() and all(ours[k].equal(whole[k]) for k in whole)
+
+
+def test_an_engine_that_dies_while_it_draws_a_bar_blocks_no_other():
+    script = """
+import os, signal
+from tqdm import tqdm
+from vllm_calib.cli.command import prepare_for_engines
+prepare_for_engines()
+list(tqdm(range(2)))
+if not os.fork():
+    tqdm.get_lock().acquire()
+    os.kill(os.getpid(), signal.SIGKILL)
+os.wait()
+print(sum(tqdm(range(5), disable=True)))
+"""
+    assert run(sys.executable, "-c", script, timeout=30).stdout.endswith("10\n")
 
 
 def closing_stdout():

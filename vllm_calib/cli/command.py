@@ -6,6 +6,7 @@ import os
 import shlex
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -39,9 +40,12 @@ def show(*lines: str) -> None:
 
 
 def prepare_for_engines() -> None:
+    from tqdm import tqdm
+
     # This process computes nothing with torch, so it is safe to fork, which saves an import.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    tqdm.set_lock(threading.RLock())  # forks share its own lock, and a killed one might keep it
     # Unwind as for Ctrl-C, or an engine that is still starting would live on and keep the GPU.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     atexit.register(gc.freeze)  # or Python would look through all imports for garbage as it ends
