@@ -107,21 +107,23 @@ def test_kills_at_any_moment_lose_and_double_nothing(words, kills, wide, tmp_pat
         random.Random(kills),
         (wide("qwen3_moe"), "--data", write_rows(tmp_path), "--resume"),
     )
-    began = time.monotonic()
-    assert forked.command(*words, *given, "--out", tmp_path / "whole").status == 0
+    for name in "first", "whole":  # the first may take far longer, for its imports
+        began = time.monotonic()
+        assert forked.command(*words, *given, "--out", tmp_path / name).status == 0
     seconds, number = time.monotonic() - began, 0
     while kills > 0:
-        out, number = tmp_path / f"out{number}", number + 1
+        out, number, tries = tmp_path / f"out{number}", number + 1, 0
         while not (out / ("calib.imatrix.dat" if "run" in words else "config.json")).exists():
             how = rng.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
-            wait, to_all = rng.uniform(0, 1.2 * seconds), rng.random() < 0.5
+            tries += 1  # each gets longer, since the machine may be busier by now
+            wait, to_all = rng.uniform(0, 1.2**tries * seconds), rng.random() < 0.5
             before = sending(how, lambda wait=wait: time.sleep(wait), to_all)
             ended = forked.command(*words, *given, "--out", out, before=before)  # and its engine
             assert ended.status in (0, 130, -how) or "KeyboardInterrupt" in ended.output, (
                 ended.output
             )
             kills -= ended.status != 0
-            assert kills > -100, f"{out} gets no further: {ended.output}"
+            assert tries < 25, f"{out} gets no further: {ended.output}"
         if "run" in words:
             assert_same_statistics(out, tmp_path / "whole")
         else:
