@@ -19,7 +19,7 @@ import scoring
 import vllm_calib
 from vllm_calib.models.plain_weights import Origin, PlainWeights
 
-PEER = ["default-true", "imatrix_mse-true", "imatrix_mse-false"]
+PEER = ["default-true", "default-false", "imatrix_mse-true", "imatrix_mse-false"]
 """Its observer, and whether every expert gets every token."""
 WINDOWS = 12
 EXPERT = re.compile(r"model\.layers\.(\d+)\..*experts\.(\d+)\.(\w+)\.weight")
