@@ -12,12 +12,14 @@ from tqdm import tqdm
 HAS_GPU = any(Path("/dev").glob("nvidia[0-9]*")) and shutil.which("nvidia-smi") is not None
 NOT_QUICK = {"cpu", "gpu", "slow", "compiles"}
 
-# Set before torch, Triton or vLLM is imported.
+# Set before torch, Triton, Ray or vLLM is imported.
 os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     DO_NOT_TRACK="1",
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # which keeps it on loopback
     VLLM_CALIB_CPU_FALLBACK="1",
     TOKENIZERS_PARALLELISM="false",
     # A forked engine starts in seconds, and with one thread there is no OpenMP pool to break.

@@ -47,9 +47,8 @@ def test_two_replicas_with_one_killed_equal_one_device(chat_model, tmp_path, var
 
 @pytest.mark.cpu
 @pytest.mark.slow
-def test_a_cluster_of_tensor_parallel_replicas_resumes_a_run(chat_model, tmp_path, variables):
+def test_a_cluster_of_tensor_parallel_replicas_resumes_a_run(chat_model, tmp_path):
     """Their engines have processes of their own, which must end with the run."""
-    variables({"RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0})
     model, data = chat_model(True), write_prompts(tmp_path / "prompts.jsonl", 30)
     words = "run", model, "--data", data, "--out", tmp_path / "run", "--resume", *FLAGS
     dying = forked.on_write("os.rename", "manifest.json", 2, forked.kill)
