@@ -1,10 +1,12 @@
 """Swapping the model of a live calibrator."""
 
-import ctypes
+import json
+import os
+import pickle
 import shutil
+import sys
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -15,7 +17,7 @@ from helpers.checkpoint_forms import as_fp8
 from helpers.checks.signal_checks import assert_signals
 from helpers.model_outputs import DOMAINS, PROMPTS, transformers_logprobs, vllm_logprobs
 from helpers.oracles import oracle, signal_oracle
-from helpers.processes import write_jsonl
+from helpers.processes import FOR_TESTS_ONLY, TESTS, run, write_jsonl
 from vllm_calib import CalibError, Calibrator, merge_runs
 
 MIB = 1 << 20
@@ -122,42 +124,24 @@ def test_offloaded_weights_are_captured_and_not_reloaded_in_place(tiny, data, tm
     assert_signals(tmp_path / "run", signal_oracle.trace(second, PROMPTS, DOMAINS))
 
 
-@pytest.fixture
-def unfragmented():
-    """Forked engines inherit it. glibc's heap would vary by a tiny model's size with each swap."""
-    mallopt, mmap_threshold = ctypes.CDLL(None).mallopt, -3
-    mallopt(mmap_threshold, 1 << 16)
-    yield
-    mallopt(mmap_threshold, 1 << 25)
-
-
-def resident_bytes(process):
-    """Of it and its children, without files.
-
-    A page that a fork shares counts in both. Counted once, as `swap` does, the total would creep
-    up as such pages are copied, by as much as earlier tests have left in this process.
-    """
-    each = [member.memory_info() for member in (process, *process.children(recursive=True))]
-    return sum(memory.rss - memory.shared for memory in each)
-
-
-def test_ten_swaps_leak_no_memory(tiny, unfragmented):
+def test_ten_swaps_leak_no_memory(tiny, tmp_path):
     first, second, dense = tiny("qwen3_moe"), tiny("qwen3_moe", 1), tiny("llama")
-    process, held, swaps, resident = psutil.Process(), [], [], []
-    with Calibrator(first, enforce_eager=True, **ENGINE) as live:
-        for model in [dense, first, second, first, second, first, second, first] * 2:
-            ctypes.CDLL(None).malloc_trim(0)  # this process counts too, with the oracle's leavings
-            swaps.append(live.swap(model))
-            resident.append(resident_bytes(process))
-            assert_predicts_as(live, model)
-            held.append((process.num_fds(), len(process.children(recursive=True))))
-    print(swaps, [size // MIB for size in resident], held)
+    models, out = [dense, first, second, first, second, first, second, first] * 2, tmp_path / "out"
+    script = TESTS / "helpers/run_swaps.py", out, json.dumps(ENGINE), first, *models
+    variables = {name: os.environ[name] for name in FOR_TESTS_ONLY if name in os.environ}
+    # Or glibc's heap would vary by a tiny model's size with each swap.
+    run(sys.executable, *script, MALLOC_MMAP_THRESHOLD_=1 << 16, **variables)
+    swaps, logprobs, held = pickle.loads(out.read_bytes())
+    print([(s.memory_unloaded // MIB, s.memory_after // MIB) for s in swaps], held)
+    for model, file in zip(models, logprobs, strict=True):
+        expected = transformers_logprobs(oracle.load(model))
+        np.testing.assert_allclose(pickle.loads(file.read_bytes()), expected, atol=2e-3)
     assert [index for index, swap in enumerate(swaps) if not swap.in_place] == [0, 1, 8, 9]
     assert all(swap.memory_freed > 20 * MIB for swap in swaps if not swap.in_place)
     # The first four warm up. A leak would grow by a model's weights with each swap.
     weights = (first / "model.safetensors").stat().st_size
-    after = [swap.memory_after for swap in swaps] if HAS_GPU else resident
-    assert max(after[7], after[15]) - after[3] < weights
+    assert swaps[15].memory_after - swaps[3].memory_after < weights
+    assert swaps[7].memory_after - swaps[3].memory_after < weights
     assert swaps[9].memory_unloaded - swaps[1].memory_unloaded < weights
     assert held[15] == held[3]
 

@@ -1,0 +1,27 @@
+"""Swap through models, and note what is held: OUT ENGINE_JSON MODEL...
+
+A test's own process would not do. Its memory counts too, and moves with all that ran in it before.
+"""
+
+import ctypes
+import json
+import pickle
+import sys
+from pathlib import Path
+
+import psutil
+
+from helpers.model_outputs import vllm_logprobs
+from vllm_calib import Calibrator
+
+if __name__ == "__main__":
+    out, engine, first, *models = sys.argv[1:]
+    process, swaps, logprobs, held = psutil.Process(), [], [], []
+    with Calibrator(first, enforce_eager=True, **json.loads(engine)) as live:
+        for index, model in enumerate(models):
+            ctypes.CDLL(None).malloc_trim(0)
+            swaps.append(live.swap(model))
+            logprobs.append(Path(f"{out}.{index}"))
+            logprobs[-1].write_bytes(pickle.dumps(vllm_logprobs(live.llm)))
+            held.append((process.num_fds(), len(process.children(recursive=True))))
+    Path(out).write_bytes(pickle.dumps((swaps, logprobs, held)))
