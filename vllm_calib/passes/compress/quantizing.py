@@ -4,7 +4,6 @@ import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from tqdm import tqdm
 from vllm_calib.capture import calls
 from vllm_calib.config.recipe import Recipe
 from vllm_calib.config.streaming import Stages, hidden_name
-from vllm_calib.data.files import Data
 from vllm_calib.data.spool import Spool
 from vllm_calib.engine.feed import EngineFeed
 from vllm_calib.engine.launch import Launch, read_model_config, sized_arguments, told_as, unfiltered
@@ -29,7 +27,6 @@ from vllm_calib.models.config import text_part
 from vllm_calib.models.plain_weights import Origin, PlainWeights
 from vllm_calib.models.targets import Targets
 from vllm_calib.models.tensor_reader import entries_of
-from vllm_calib.passes.prompts import Tokenized, tokenized
 from vllm_calib.passes.run.job import Job
 from vllm_calib.passes.run.preparing import say
 from vllm_calib.passes.run.reading import read_data, read_prompts
@@ -63,7 +60,8 @@ class Quantizing:
         dtype = str(self.config.dtype).removeprefix("torch.")
         self.origin = Origin(str(large.absolute()), str(small.absolute()), _dtype(small, dtype))
         self._find_targets()
-        self.prompts = self._prompts(data)
+        began = Facts(**self.state.facts).data.template_time if self.state else None
+        self.prompts = read_prompts(job, data, self.config, draft.folder, began)
         if not self.prompts.spool.count:
             raise CalibError(f"{data.name} has no prompt")
         self.settings = {
@@ -105,16 +103,6 @@ class Quantizing:
     @property
     def _first(self) -> int:
         return len(self.state.layers) if self.state else 0
-
-    def _prompts(self, data: Data) -> Tokenized:
-        """At the time of the stages so far, or else of the pass that chooses the experts."""
-        job, folder = self.job, self.draft.folder
-        if self.state and (began := Facts(**self.state.facts).data.template_time):
-            now = datetime.fromisoformat(began)
-            return tokenized(
-                data, self.config, folder, job.text_window, progress=job.progress, now=now
-            )
-        return read_prompts(job, data, self.config, folder)
 
     def _find_targets(self) -> None:
         self.weights = PlainWeights(self.origin, torch.device("cpu"))

@@ -38,16 +38,20 @@ def selection_of(job: Job) -> Selection:
     return asked
 
 
-def read_prompts(job: Job, data: Data, config: Any, folder: Path) -> Tokenized:
-    """They wait in `folder`."""
+def read_prompts(
+    job: Job, data: Data, config: Any, folder: Path, template_time: str | None = None
+) -> Tokenized:
+    """They wait in `folder`. `template_time` takes the place of that of a run that is resumed."""
     new_tokens = job.generation.max_new_tokens
     read = partial(tokenized, data, config, folder, job.text_window, new_tokens=new_tokens)
-    if not (begun := _begun(job)):
+    if begun := _begun(job):
+        template_time = template_time or begun[0].data.template_time
+    if template_time:
+        return read(progress=job.progress, now=datetime.fromisoformat(template_time))
+    if not begun:
         return read(progress=job.progress)
-    facts, file = begun
-    if facts.data.template_time:
-        return read(progress=job.progress, now=datetime.fromisoformat(facts.data.template_time))
 
+    facts, file = begun
     saved = datetime.fromtimestamp(int(file.stat().st_mtime))
     found = read(progress=job.progress, now=saved)
     wanted = facts.identity and facts.identity.prompts_sha256
