@@ -9,6 +9,7 @@ import pickle
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from helpers.model_outputs import vllm_logprobs
@@ -16,12 +17,11 @@ from vllm_calib import Calibrator
 
 if __name__ == "__main__":
     out, engine, first, *models = sys.argv[1:]
-    process, swaps, logprobs, held = psutil.Process(), [], [], []
+    process, swaps, held = psutil.Process(), [], []
     with Calibrator(first, enforce_eager=True, **json.loads(engine)) as live:
         for index, model in enumerate(models):
             ctypes.CDLL(None).malloc_trim(0)
             swaps.append(live.swap(model))
-            logprobs.append(Path(f"{out}.{index}"))
-            logprobs[-1].write_bytes(pickle.dumps(vllm_logprobs(live.llm)))
+            np.save(f"{out}.{index}.npy", vllm_logprobs(live.llm))  # kept here, they would count
             held.append((process.num_fds(), len(process.children(recursive=True))))
-    Path(out).write_bytes(pickle.dumps((swaps, logprobs, held)))
+    Path(out).write_bytes(pickle.dumps((swaps, held)))

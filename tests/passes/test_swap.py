@@ -131,11 +131,11 @@ def test_ten_swaps_leak_no_memory(tiny, tmp_path):
     variables = {name: os.environ[name] for name in FOR_TESTS_ONLY if name in os.environ}
     # Or glibc's heap would vary by a tiny model's size with each swap.
     run(sys.executable, *script, MALLOC_MMAP_THRESHOLD_=1 << 16, **variables)
-    swaps, logprobs, held = pickle.loads(out.read_bytes())
+    swaps, held = pickle.loads(out.read_bytes())
     print([(s.memory_unloaded // MIB, s.memory_after // MIB) for s in swaps], held)
-    for model, file in zip(models, logprobs, strict=True):
+    for index, model in enumerate(models):
         expected = transformers_logprobs(oracle.load(model))
-        np.testing.assert_allclose(pickle.loads(file.read_bytes()), expected, atol=2e-3)
+        np.testing.assert_allclose(np.load(f"{out}.{index}.npy"), expected, atol=2e-3)
     assert [index for index, swap in enumerate(swaps) if not swap.in_place] == [0, 1, 8, 9]
     assert all(swap.memory_freed > 20 * MIB for swap in swaps if not swap.in_place)
     # The first four warm up. A leak would grow by a model's weights with each swap.
