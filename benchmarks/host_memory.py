@@ -59,7 +59,7 @@ def main() -> None:
         folder, tokenizer = Path(name), transformers.AutoTokenizer.from_pretrained(TOKENIZER)
         tokenizer.save_pretrained(folder)
         config = transformers.LlamaConfig(
-            len(tokenizer), architectures=["LlamaForCausalLM"], **SHAPE
+            vocab_size=len(tokenizer), architectures=["LlamaForCausalLM"], **SHAPE
         )
         config.save_pretrained(folder)
         traces = "--max-new-tokens", "3", "--logits-top-k", "50"

@@ -1,1 +1,1 @@
-VERSION = "0.21.0+calib.9"
+VERSION = "0.21.0+calib.10"

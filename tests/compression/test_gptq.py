@@ -27,6 +27,11 @@ def row_losses(weights, rounded, covariances):
     return (exact(covariances) @ errors * errors).sum(1)
 
 
+@pytest.fixture(autouse=True, params=[WIDTH + 1, WIDTH], ids=["together", "alone"])
+def factored(request, monkeypatch):
+    monkeypatch.setattr("vllm_calib.compression.gptq.FACTORED_ALONE", request.param)
+
+
 @grids
 def test_it_rounds_as_the_textbook_does(grid):
     weights, covariances, tokens = problem(20_000, 3000)

@@ -41,7 +41,8 @@ def test_a_resumed_run_equals_an_unbroken_one_and_the_oracle(chat_model, tmp_pat
 
     with ThreadPoolExecutor() as pool:
         unbroken = pool.submit(command, "unbroken")
-        killed = command("resumed", fatal_commit=4)
+        # The third checkpoint is at half the prompts, where the running ones have ended.
+        killed = command("resumed", fatal_commit=3)
         assert killed.returncode == -signal.SIGKILL, killed.stdout
         _, progress = last_good_checkpoint(Layout(tmp_path / "resumed"))
         assert any(request.answer for request in progress.open.values())

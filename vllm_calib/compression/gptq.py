@@ -17,6 +17,8 @@ DAMPING = 0.01
 """Of a typical variance. The width over the tokens is added, which is the sample's own noise."""
 LEAST_TYPICAL = 0.1
 """Of the mean variance. Above that the median is typical, since a few inputs may dwarf the rest."""
+FACTORED_ALONE = 4096
+"""From this width, cuSOLVER is faster on one matrix at a time: twice, at 7,168 on an H100."""
 
 
 class Solved(NamedTuple):
@@ -77,7 +79,7 @@ def _factored(covariances: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tens
     damped /= torch.where(typical > 0, typical, 1)[:, None, None]
     diagonal = damped.diagonal(dim1=1, dim2=2)
     diagonal += DAMPING + order.shape[1] / tokens.clamp(min=1)[:, None]
-    lower, faults = torch.linalg.cholesky_ex(damped)
+    lower, faults = _cholesky(damped)
     is_singular = (faults != 0) | ~lower.diagonal(dim1=1, dim2=2).isfinite().all(1)
     for index in is_singular.nonzero().flatten().tolist():
         lower[index] = torch.diag(diagonal[index].sqrt())
@@ -85,6 +87,16 @@ def _factored(covariances: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tens
     upper = lower.flip(1, 2).contiguous()
     roots = upper.diagonal(dim1=1, dim2=2).clone()
     return order, upper.div_(roots[:, None]), roots.square(), is_singular
+
+
+def _cholesky(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    if matrices.shape[1] < FACTORED_ALONE:
+        return torch.linalg.cholesky_ex(matrices)
+    lower = torch.empty_like(matrices).mT  # by columns, or each would be copied
+    faults = matrices.new_empty(len(matrices), dtype=torch.int32)
+    for matrix, *results in zip(matrices, lower, faults, strict=True):
+        torch.linalg.cholesky_ex(matrix, out=results)
+    return lower, faults
 
 
 def _rounded(

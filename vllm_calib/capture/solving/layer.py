@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from vllm_calib.planning.solving import solver_bytes
 
 
 class Layer:
-    """It replaces each quantized matrix of `tensors` with its parts."""
+    """It takes each matrix that it quantizes out of `tensors`."""
 
     def __init__(
         self, index: int, tensors: dict[str, Tensor], inputs: Inputs, grid: Grid, recipe: Recipe
@@ -27,6 +28,13 @@ class Layer:
         self.grid, self.recipe, self.device = grid, recipe, inputs.mask.device
         self.losses: dict[str, Tensor] = {}
         self.counts = Counter[str]()
+        self.pool = ThreadPoolExecutor(1, "calib-parts")
+        self.parts: list[Future[dict[str, Tensor]]] = []
+
+    def finished(self) -> dict[str, Tensor]:
+        """The tensors that are left, and the parts of those that were quantized."""
+        self.pool.shutdown()
+        return self.tensors | {name: x for some in self.parts for name, x in some.result().items()}
 
     def solve_dense(self, key: str, unit: Unit) -> None:
         covariance, weighted = self.inputs.take_dense(self.index, key)
@@ -89,10 +97,24 @@ class Layer:
         self.counts["singular covariances"] += int(solved.is_singular.sum())
         self.counts["rows rounded plainly"] += int(solved.plain_rows.sum())
 
-        packed = {end: x.contiguous().cpu() for end, x in self.grid.packed(solved.rounded).items()}
-        global_scales = solved.rounded.global_scales.flatten(1).cpu()
+        packed = self.grid.packed(solved.rounded)
+        pinned = {end: x.contiguous().to("cpu", non_blocking=True) for end, x in packed.items()}
+        global_scales = solved.rounded.global_scales.flatten(1).cpu()  # it waits for those too
         # One for all experts, as some kernels have, so that an expert without tokens cannot set it.
         largest_input = float(self.inputs.taps[self.index, key].totals["maxima"].max())
+        given = unit, experts, pinned, global_scales, largest_input
+        self.parts.append(self.pool.submit(self._named, *given))
+
+    def _named(
+        self,
+        unit: Unit,
+        experts: Sequence[int],
+        pinned: dict[str, Tensor],
+        global_scales: Tensor,
+        largest_input: float,
+    ) -> dict[str, Tensor]:
+        """Filling new host memory is slow, so the device goes on meanwhile."""
+        packed, named = {end: x.clone() for end, x in pinned.items()}, dict[str, Tensor]()
         input_scale = LARGEST["e4m3"] * LARGEST["e2m1"] / (largest_input or 1)
         for place, expert in enumerate(experts):
             start = 0
@@ -104,5 +126,6 @@ class Layer:
                     found["weight_global_scale"] = global_scales[place].clone()
                 if self.recipe.scheme == "nvfp4":
                     found["input_global_scale"] = torch.tensor([input_scale], dtype=torch.float32)
-                self.tensors |= {name.removesuffix("weight") + end: x for end, x in found.items()}
+                named |= {name.removesuffix("weight") + end: x for end, x in found.items()}
                 start += outputs
+        return named

@@ -52,7 +52,7 @@ class Writer:
                 layer.solve_experts(units[FIRST], units[SECOND], room)
             for key in (key for key in units if key not in (FIRST, SECOND)):
                 layer.solve_dense(key, units[key])
-        self._save(index, tensors)
+        self._save(index, layer.finished())
         return {key: sums.tolist() for key, sums in layer.losses.items()}, dict(layer.counts)
 
     def write_rest(self) -> None:

@@ -23,7 +23,7 @@ class ExpertShares:
     def __init__(self, layer: Any, logical_ids: Tensor | None) -> None:
         """logical_ids is the load balancer's live map from physical experts, if there is one."""
         parallel, experts = layer.moe_parallel_config, layer.logical_num_experts
-        self.logical_ids = logical_ids
+        self.parallel, self.logical_ids = parallel, logical_ids
         self.is_partial = parallel.tp_size > 1
         """Whether the experts' outputs are partial sums."""
         width = layer.intermediate_size_per_partition
@@ -33,8 +33,6 @@ class ExpertShares:
         self.by_block: Tensor | None = None
         """Rows by the ids in topk_ids and in block_experts. The last entry is -1, for no row."""
 
-        # With data parallelism, vLLM shards the experts over those ranks too.
-        self.group = get_ep_group() if parallel.dp_size > 1 else get_tp_group()
         if self.is_partial:
             self.owned = Share(Span.part(experts, parallel.tp_rank, parallel.tp_size))
             self.by_id = self.by_block = _rows_of(self.owned.experts)
@@ -48,6 +46,11 @@ class ExpertShares:
                 self.by_block = self.by_id.new_full((self.slots.length + 1,), -1)
         computed = Share(Span.whole(experts)) if self.is_partial else self.owned
         self.computed = computed._replace(columns=columns)
+
+    @property
+    def group(self) -> Any:
+        """With data parallelism, vLLM shards the experts over those ranks too."""
+        return get_ep_group() if self.parallel.dp_size > 1 else get_tp_group()
 
     def logical(self, ids: Tensor) -> Tensor:
         """Each expert's number in the model, from vLLM's for its slot."""
