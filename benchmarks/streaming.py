@@ -78,12 +78,9 @@ def write(folder: Path, like: Path, changes: dict[str, Any]) -> Path:
     config = json.loads((like / "config.json").read_text()) | changes
     writer = multiprocessing.get_context("spawn").Process(target=_write, args=(folder, config))
     writer.start()
-    flags = (
-        "--load-format",
-        "dummy",
-        "--hf-overrides",
-        json.dumps(changes | {"num_hidden_layers": 1}),
-    )
+    overrides = json.dumps(changes | {"num_hidden_layers": 1})
+    # Without a size for its cache, vLLM would measure the memory that the writer is changing.
+    flags = "--load-format", "dummy", "--hf-overrides", overrides, "--kv-cache-memory-bytes", GIB
     run(like, folder.with_name("warm-up"), *flags, gib=35, prompts=32)
     writer.join()
     return folder
