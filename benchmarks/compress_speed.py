@@ -5,11 +5,15 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
+
 import streaming
+from vllm_calib.models.plain_weights import Origin, PlainWeights
 from vllm_calib.system import gpus
 
 CASES = {
@@ -31,7 +35,20 @@ def measure(model: Path, out: Path, gib: int) -> dict[str, Any]:
         "seconds_at_each_layers_file": [round(path.stat().st_mtime - began, 1) for path in files],
         "error_over_nearest": round(max(e["error"] / e["nearest_error"] for e in errors), 3),
         "fallbacks": record["fallbacks"],
+        "worst_distance_in_last_layer": worst_distance(model, out, len(files) - 1),
     }
+
+
+def worst_distance(model: Path, out: Path, layer: int) -> float:
+    """Of a written matrix from its original, over its norm. One of other weights would have 1.4."""
+
+    def matrices(folder: Path) -> Iterator[torch.Tensor]:
+        weights = PlainWeights(Origin(str(folder), str(folder), "float32"), torch.device("cuda"))
+        names = sorted(name for name in weights.entries if f"layers.{layer}.mlp.experts" in name)
+        return (matrix.cuda().float() for _, matrix in weights.read(names))
+
+    pairs = zip(matrices(model), matrices(out), strict=True)
+    return round(max(float((was - now).norm() / was.norm()) for was, now in pairs), 3)
 
 
 def measure_peer(python: str, folder: Path, batch: int, layers: int) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from helpers.oracles import oracle, signal_oracle
 from helpers.oracles.rounding import expand, expanded_tensors, gptq
 from helpers.processes import TESTS, write_jsonl
 from helpers.quantized_forms import as_4_bit
+from vllm_calib.planning.solving import BATCH_BYTES
 
 pytestmark = pytest.mark.cpu
 
@@ -246,9 +247,10 @@ def test_pruning_and_rounding_keep_one_time_through_kills(chat_model, tmp_path):
 @pytest.mark.parametrize(
     "form", ["int4", "gptq", "block", *tiny_models.cases(["awq", "modelopt"], ["awq", "modelopt"])]
 )
-def test_a_quantized_source_is_as_its_expansion(form, wide, data, tmp_path):
+def test_a_quantized_source_is_as_its_expansion(form, wide, data, tmp_path, monkeypatch):
     model = (as_fp8 if form == "block" else as_4_bit)(wide("qwen3_moe"), tmp_path / "model", form)
-    for source, out in (model, "one"), (model / "plain", "two"):
+    for source, out, room in (model, "one", 1), (model / "plain", "two", 1 << 29):
+        monkeypatch.setitem(BATCH_BYTES, False, room)  # an expert at a time, or all together
         vllm_calib.compress(source, data, tmp_path / out, scheme="nvfp4a16", method="nearest")
     assert_same_weights(tmp_path / "one", tmp_path / "two", 1)
 

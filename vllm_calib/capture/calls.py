@@ -130,13 +130,15 @@ class SolveLayer(Call[LayerResult]):
         return LayerResult(*session.stages.writer.solve(self.layer, self.room))
 
 
-class FinishFiles(Call[None]):
-    with_rest: bool
-    """Also write the tensors outside the layers."""
+class WriteRest(Call[None]):
+    """The tensors outside the layers. The stage's tokens must have passed."""
 
     def run(self, session: "Session") -> None:
-        if self.with_rest:
-            session.stages.writer.write_rest()
+        session.stages.writer.write_rest()
+
+
+class FinishFiles(Call[None]):
+    def run(self, session: "Session") -> None:
         session.stages.writer.finish()
 
 

@@ -48,11 +48,11 @@ class PlainWeights:
                 self.entries[name] = entry
 
     def cut(self, entries: Sequence[Entry]) -> Iterator[tuple[str, Tensor]]:
-        for pair in self.reader.read(sorted(entries)):
+        for pair in self.reader.read(entries):
             yield from self.cutter.change(*pair) if self.cutter else [pair]
 
     def read(self, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-        """`names` must hold all parts of a quantized matrix."""
+        """In the order of `names`, which must hold all parts of a quantized matrix."""
         tensors = self.cut([self.entries[name] for name in names])
         return (
             expanded(names, tensors, self.stored, self.dtype, self.device)

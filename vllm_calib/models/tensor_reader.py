@@ -65,11 +65,11 @@ def entries_of(files: Iterable[str]) -> list[Entry]:
 class TensorReader:
     def __init__(self, pinned: bool) -> None:
         self.pinned, self.pool = pinned, ThreadPoolExecutor(THREADS, "calib-weights")
-        self.warming: list[Future[None]] = []
+        self.warmers = ThreadPoolExecutor(THREADS, "calib-warming")
+        self.warming: dict[str, list[Future[None]]] = {}
 
     def read(self, entries: Sequence[Entry]) -> Iterator[tuple[str, Tensor]]:
-        for unstarted in self.warming:
-            unstarted.cancel()
+        self.stop_warming(entries)
         ahead: deque[tuple[Entry, Tensor, list[Future[None]]]] = deque()
         size = 0
         for entry in [*entries, None]:
@@ -89,15 +89,20 @@ class TensorReader:
 
     def warm(self, entries: Sequence[Entry]) -> None:
         """Bring as many of these into the system's cache as it has room for, in the background."""
-        room, self.warming = psutil.virtual_memory().available // 2, []
+        room = psutil.virtual_memory().available // 2
         discarded = memoryview(bytearray(PIECE_BYTES))
         for entry in entries:
             if (room := room - entry.size) < 0:
                 break
-            for at in range(0, entry.size, PIECE_BYTES):
-                self.warming.append(
-                    self.pool.submit(_read, entry, at, discarded[: entry.size - at])
-                )
+            self.warming[entry.name] = [
+                self.warmers.submit(_read, entry, at, discarded[: entry.size - at])
+                for at in range(0, entry.size, PIECE_BYTES)
+            ]
+
+    def stop_warming(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            for piece in self.warming.pop(entry.name, ()):
+                piece.cancel()
 
     def _fill(self, entry: Entry, view: memoryview) -> list[Future[None]]:
         starts = range(0, entry.size, PIECE_BYTES)

@@ -155,7 +155,6 @@ def _obstacle(setup: Setup, generates: bool) -> str | None:
 def _streamed(
     setup: Setup, why: str, each: int | None, tokens: int, first: int, solves: bool = False
 ) -> Streamed:
-    is_packed = bool(stored_quantization(setup.shape.config))
     if quantization := expands(setup):
         setup = replace(setup, is_expanded=True)
     setup = replace(setup, given=setup.given | {"enforce_eager": True})
@@ -179,7 +178,7 @@ def _streamed(
     if solves:  # the solver takes the memory of the stage's weights
         shapes = [setup.shape.layers[index] for index in indices]
         needs = zip(map(solving.least_solver_bytes, shapes), weights, strict=True)
-        working = max(working, *(need - own * (not is_packed) for need, own in needs))
+        working = max(working, *(need - own for need, own in needs))
         rooms = [budget - outside.weights() - working - own for own in plain]
         kept = solving.kept(setup, shapes, tokens, rooms)
     gathered, inputs, on_device = kept
@@ -224,7 +223,7 @@ def _streamed(
     cache_tokens = cache_bytes * setup.context // max(everything.sequence_cache(), 1)
     memory = Fit(budget, worker.weights(), statistics, working, held, cache_tokens, 1, fault)
     bounds = [first, *(first + span.stop for span in spans)]
-    freed = max(spare, 0) + min(sum(weights[span]) for span in spans) - max(weights) * is_packed
+    freed = max(spare, 0) + min(sum(weights[span]) for span in spans)
     solver = on_device, min(max(freed, 0), solving.BATCH_BYTES[device.is_gpu])
     hidden = hidden_bytes, place
     return Streamed(

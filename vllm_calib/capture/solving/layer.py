@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_calib.capture.solving.inputs import Inputs
+from vllm_calib.capture.solving.layer_weights import LayerWeights
 from vllm_calib.compression.covariances import add_expert
 from vllm_calib.compression.gptq import solve
 from vllm_calib.compression.grids import Grid
@@ -19,12 +20,10 @@ from vllm_calib.planning.solving import solver_bytes
 
 
 class Layer:
-    """It takes each matrix that it quantizes out of `tensors`."""
-
     def __init__(
-        self, index: int, tensors: dict[str, Tensor], inputs: Inputs, grid: Grid, recipe: Recipe
+        self, index: int, weights: LayerWeights, inputs: Inputs, grid: Grid, recipe: Recipe
     ) -> None:
-        self.index, self.tensors, self.inputs = index, tensors, inputs
+        self.index, self.weights, self.inputs = index, weights, inputs
         self.grid, self.recipe, self.device = grid, recipe, inputs.mask.device
         self.losses: dict[str, Tensor] = {}
         self.counts = Counter[str]()
@@ -34,7 +33,8 @@ class Layer:
     def finished(self) -> dict[str, Tensor]:
         """The tensors that are left, and the parts of those that were quantized."""
         self.pool.shutdown()
-        return self.tensors | {name: x for some in self.parts for name, x in some.result().items()}
+        parts = {name: x for some in self.parts for name, x in some.result().items()}
+        return self.weights.rest() | parts
 
     def solve_dense(self, key: str, unit: Unit) -> None:
         covariance, weighted = self.inputs.take_dense(self.index, key)
@@ -70,7 +70,7 @@ class Layer:
     def _taken(self, unit: Unit, experts: Sequence[int]) -> Tensor:
         """[matrix, output, input]"""
         names = [name for expert in experts for name in unit.parts[expert]]
-        parts = [self.tensors.pop(name).to(self.device, non_blocking=True) for name in names]
+        parts = [self.weights.take(name).to(self.device, non_blocking=True) for name in names]
         return torch.cat(parts).view(len(experts), unit.outputs, unit.inputs)
 
     def _solve(

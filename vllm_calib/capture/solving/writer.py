@@ -12,6 +12,7 @@ from torch import Tensor
 
 from vllm_calib.capture.solving.inputs import Inputs
 from vllm_calib.capture.solving.layer import Layer
+from vllm_calib.capture.solving.layer_weights import LayerWeights
 from vllm_calib.compression.grids import Grid
 from vllm_calib.config.recipe import Recipe
 from vllm_calib.models.checkpoint import save_shard, shard_name
@@ -39,14 +40,10 @@ class Writer:
 
     def solve(self, index: int, room: int) -> tuple[dict[str, list[float]], dict[str, int]]:
         """Its losses by module, and its fallbacks. The file may still be on its way."""
-        self.inputs.close()
-        self.inputs.stages.layers.unload()
-        units, tensors = self.targets.layers[index], dict[str, Tensor]()
-        for name, tensor in self.weights.read(self.names[index]):
-            # vLLM reads no stacked scales.
-            parts = self.checkpoint.split(name, tensor) if FIRST in units else [(name, tensor)]
-            tensors.update(parts)
-        layer = Layer(index, tensors, self.inputs, self.grid, self.recipe)
+        self._end_gathering()
+        units = self.targets.layers[index]
+        weights = LayerWeights(self.weights, self.names[index], units)
+        layer = Layer(index, weights, self.inputs, self.grid, self.recipe)
         with _fast_products():
             if FIRST in units:
                 layer.solve_experts(units[FIRST], units[SECOND], room)
@@ -56,6 +53,7 @@ class Writer:
         return {key: sums.tolist() for key, sums in layer.losses.items()}, dict(layer.counts)
 
     def write_rest(self) -> None:
+        self._end_gathering()
         rest = self.weights.read(self.names[self.checkpoint.layers])
         self._save(self.checkpoint.layers, {name: tensor.cpu() for name, tensor in rest})
 
@@ -63,6 +61,10 @@ class Writer:
         """Wait until all files are on the disk."""
         if self.saving is not None:
             self.saving.result()
+
+    def _end_gathering(self) -> None:
+        self.inputs.close()
+        self.inputs.stages.layers.unload()
 
     def _save(self, index: int, tensors: dict[str, Tensor]) -> None:
         path = self.folder / shard_name(index, self.checkpoint.layers + 1)

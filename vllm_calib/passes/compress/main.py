@@ -1,5 +1,6 @@
 """Prune, quantize or both. See docs/shrink/compressing.md."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -62,12 +63,13 @@ def _work(job: Job, draft: Draft, recipe: Recipe | None, pruning: Pruning | None
         return prune(
             run_job(replace(job, selection=Selection.parse(None))), draft.target, None, pruning
         )
-    quantizing = Quantizing(job, draft, recipe)
-    if pruning is None:
-        return quantizing.run(None)
-    if quantizing.state and draft.run.stats.exists():  # the state holds the data and the choice
-        run = open_run(draft.run.stats)
-    else:
-        job = replace(job, selection=Selection.parse(FOR_PRUNING))
-        run = run_job(job, prompts=quantizing.prompts)
-    return quantizing.run(choose(run, None, pruning))
+    with ExitStack() as at_end:
+        quantizing = Quantizing(job, draft, recipe, at_end)
+        if pruning is None:
+            return quantizing.run(None)
+        if quantizing.state and draft.run.stats.exists():  # the state holds the data and the choice
+            run = open_run(draft.run.stats)
+        else:
+            job = replace(job, selection=Selection.parse(FOR_PRUNING))
+            run = run_job(job, prompts=quantizing.prompts)
+        return quantizing.run(choose(run, None, pruning))

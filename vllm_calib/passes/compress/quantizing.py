@@ -3,6 +3,7 @@
 import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -25,13 +26,14 @@ from vllm_calib.models.checkpoint import complete
 from vllm_calib.models.companions import copy_companions
 from vllm_calib.models.config import text_part
 from vllm_calib.models.plain_weights import Origin, PlainWeights
+from vllm_calib.models.sites import layer_of
 from vllm_calib.models.targets import Targets
 from vllm_calib.models.tensor_reader import entries_of
 from vllm_calib.passes.run.job import Job
 from vllm_calib.passes.run.preparing import say
 from vllm_calib.passes.run.reading import read_data, read_prompts
 from vllm_calib.planning import verdict
-from vllm_calib.planning.solving import SOLVING
+from vllm_calib.planning.solving import SOLVING, STAGE_LAYERS
 from vllm_calib.planning.stages import Streamed, for_solving
 from vllm_calib.store.draft import Draft, State
 from vllm_calib.store.manifest import Facts
@@ -47,7 +49,7 @@ QUANTIZERS_FILES = (
 
 
 class Quantizing:
-    def __init__(self, job: Job, draft: Draft, recipe: Recipe) -> None:
+    def __init__(self, job: Job, draft: Draft, recipe: Recipe, at_end: ExitStack) -> None:
         """All that can be refused is refused here, before any experts are chosen."""
         self.job, self.draft, self.recipe, given = job, draft, recipe, job.engine_args
         self.state, data = draft.state(), read_data(job)
@@ -60,6 +62,7 @@ class Quantizing:
         dtype = str(self.config.dtype).removeprefix("torch.")
         self.origin = Origin(str(large.absolute()), str(small.absolute()), _dtype(small, dtype))
         self._find_targets()
+        self._read_ahead(at_end)
         began = Facts(**self.state.facts).data.template_time if self.state else None
         self.prompts = read_prompts(job, data, self.config, draft.folder, began)
         if not self.prompts.spool.count:
@@ -107,6 +110,14 @@ class Quantizing:
     def _find_targets(self) -> None:
         self.weights = PlainWeights(self.origin, torch.device("cpu"))
         self.targets = Targets(self.weights.checkpoint, self.weights.shapes, self.recipe)
+
+    def _read_ahead(self, at_end: ExitStack) -> None:
+        """The disk would be idle while the data is read and the engine starts."""
+        reader, layers = self.weights.reader, range(self._first, self._first + STAGE_LAYERS)
+        found = sorted((layer_of(f".{n}"), entry) for n, entry in self.weights.entries.items())
+        entries = [entry for layer, entry in found if layer < 0 or layer in layers]
+        reader.warm(entries)
+        at_end.callback(reader.stop_warming, entries)
 
     def _require_same(self) -> None:
         for name, now in json.loads(json.dumps(self.settings)).items() if self.state else ():
@@ -156,12 +167,14 @@ class Quantizing:
                         )
                         bar.update(0)
                     feed.workers.audit(spool.tokens, label.lower())
+                    if stage == stages.count - 1:
+                        feed.tell(calls.WriteRest())
                     for layer in stages.layers(stage):
                         solve = calls.SolveLayer(layer, streamed.solver_room)
                         (state.layers[layer],) = feed.workers.call(solve)
                         bar.update()
                     state.checksum = walk.written()
-                    feed.tell(calls.FinishFiles(with_rest=stage == stages.count - 1))
+                    feed.tell(calls.FinishFiles())
                 self.draft.commit(state)
                 walk.leave(state.checksum)
 
