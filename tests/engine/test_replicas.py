@@ -12,6 +12,7 @@ from helpers import forked
 from helpers.checks.half_checks import assert_halves, before_the_cut, noting_the_cut
 from helpers.checks.signal_checks import assert_signals
 from helpers.checks.trace_checks import FLAGS, assert_same_run, read_rows, trace_of, write_prompts
+from helpers.processes import run
 from helpers.replicas import QUICK, kill_a_replica
 from vllm_calib import CalibError
 from vllm_calib.engine.cluster import _resources
@@ -65,6 +66,28 @@ def test_a_cluster_of_tensor_parallel_replicas_resumes_a_run(chat_model, tmp_pat
         assert not [p for p in psutil.Process(head.pid).children(True) if "VLLM" in p.name()]
     rows = read_rows(tmp_path / "run" / "calib.jsonl")
     assert_signals(tmp_path / "run", trace_of(model, rows, True))
+
+
+LOCAL_RAY = """
+import os
+del os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"], os.environ["RAY_USAGE_STATS_ENABLED"]
+import ray
+from ray._common.usage.usage_lib import usage_stats_enabled
+from vllm_calib.engine.cluster import _connected
+
+def init_if_private(init=ray.init, **keywords):
+    assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER and not usage_stats_enabled()
+    return init(**keywords)
+
+ray.init = init_if_private
+with _connected(None):
+    print("nodes:", *(node["NodeManagerAddress"] for node in ray.nodes()))
+"""
+
+
+@pytest.mark.cpu
+def test_a_local_ray_is_on_loopback_though_the_caller_imported_it_first():
+    assert "nodes: 127.0.0.1\n" in run(sys.executable, "-c", LOCAL_RAY).stdout
 
 
 def test_a_cluster_without_room_is_refused():

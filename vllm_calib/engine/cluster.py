@@ -24,6 +24,8 @@ from vllm_calib.version import VERSION
 EXCHANGE_SECONDS = 0.1
 """How long a replica gathers outputs before it hands them to the driver."""
 SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+BEYOND_LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+"""On any system, 0 keeps a local Ray's servers on loopback."""
 
 
 class Replica:
@@ -101,13 +103,16 @@ def started_replicas(
 @contextmanager
 def _connected(address: str | None) -> Iterator[Any]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if address is None:  # on any system, this keeps a local Ray's servers on loopback
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    if address is None:
+        os.environ.setdefault(BEYOND_LOOPBACK, "0")
     import ray
 
     if ray.is_initialized():  # the caller's own
         yield ray
         return
+    if address is None:  # Ray reads the variable on import, which the caller may have done before
+        constants = ray._private.ray_constants
+        constants.ENABLE_RAY_CLUSTER = constants.env_bool(BEYOND_LOOPBACK, False)
     local = {"address": "local", "include_dashboard": False}
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
