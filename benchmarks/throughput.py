@@ -25,7 +25,7 @@ CHEAP = {entry.switch: "1" for entry in STATISTICS.values() if not entry.large}
 CUT = {"VLLM_CALIB_MAX_LAYER": str(WINDOW - 1)}
 COVARIANCE = {"VLLM_CALIB_CAPTURE_INPUT_COV": "1", "VLLM_CALIB_INPUT_COV_GIB": "16"}
 SHORT = {"hf_overrides": {"num_hidden_layers": WINDOW}}
-WIDE = {"hf_overrides": {"num_hidden_layers": 24, "num_experts": 256, "moe_intermediate_size": 512}}
+WIDE = {"hf_overrides": {"num_hidden_layers": 16, "num_experts": 256, "moe_intermediate_size": 512}}
 # Enough for each workload, and little enough for two engines on one card.
 SHARING = {"kv_cache_memory_bytes": 6700 << 20, "gpu_memory_utilization": 0.05}
 GEMMA, GPT_OSS = ({"model": str(HERE / f"{name}-shape")} for name in ("gemma-4-26b", "gpt-oss-20b"))
@@ -149,6 +149,7 @@ def parse() -> argparse.Namespace:
     add("--all-at-once", action="store_true", help="the same for all cases, if they fit together")
     add("--peer-python", help="also time the peer, with this interpreter that has Transformers 5")
     add("--compressor-python", help="also time llm-compressor, with this interpreter that has it")
+    add("--out", type=Path, help="also write here, after each case")
     return parser.parse_args()
 
 
@@ -166,6 +167,10 @@ def main() -> None:
             cases = [(CASES[n], plain + thorough * (n in ("cheap", "stock"))) for n in group]
             results.update(zip(group, run_yardsticks(cases, given.repeats, engine), strict=True))
 
+    def save() -> None:
+        if given.out:
+            given.out.write_text(json.dumps(results, indent=2) + "\n")
+
     if given.all_at_once:
         pairs = ((name, str(CASES[name].baseline)) for name in given.cases if name != "job")
         run(*dict.fromkeys(name for pair in pairs for name in pair))
@@ -179,12 +184,14 @@ def main() -> None:
             else:
                 run(name, baseline := str(CASES[name].baseline))
                 results[name] |= {"baseline": baseline} | compare(results[name], results[baseline])
+            save()
         peers = {"peer": given.peer_python, "peer_compressor": given.compressor_python}
         for name, python in peers.items():
             if python:
                 run("cheap")
                 results[name] = run_peer(python, given.repeats, folder, results["cheap"], name)
                 print(results[name], file=sys.stderr)
+                save()
     print(json.dumps(results, indent=2))
 
 
