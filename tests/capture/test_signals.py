@@ -11,6 +11,8 @@ from vllm_calib import save_run
 pytestmark = pytest.mark.cpu
 
 ENGINE = traffic.CRAMPED | {"worker_cls": "helpers.workers.probe_workers.NanPaddingCpuWorker"}
+SEEDS = {"hunyuan_v1_moe": [1]}
+"""With seed 0, a token's second and third experts are 3e-7 apart, which float32 cannot decide."""
 
 
 def capture(model, out, batches=None, **arguments):
@@ -31,8 +33,9 @@ def test_all_together(name, tiny, tmp_path, variables, pytestconfig):
     names = ["imatrix", "absmax", "input-covariance"] if name in RECENT_DENSE else SWITCHES
     variables(switches(*names))
     batches = traffic.batches() if pytestconfig.getoption("--slow") else traffic.short_batches()
-    results = capture(tiny(name), tmp_path, batches, **traffic.NEEDS.get(name, {}))
-    assert_signals(tmp_path, traffic.oracle_trace(tiny(name), results), names)
+    model = tiny(name, *SEEDS.get(name, ()))
+    results = capture(model, tmp_path, batches, **traffic.NEEDS.get(name, {}))
+    assert_signals(tmp_path, traffic.oracle_trace(model, results), names)
 
 
 @pytest.fixture(scope="module")

@@ -60,7 +60,8 @@ def test_a_cluster_of_tensor_parallel_replicas_resumes_a_run(chat_model, tmp_pat
     with subprocess.Popen([sys.executable, "-c", f"{start}; sys.stdin.read()"], **pipes) as head:
         address = head.stdout.readline().decode().strip()
         assert address.startswith("127.0.0.1:")
-        found = forked.command(*words, "--replicas", 2, "--ray-address", address, "-tp", 2)
+        cluster = "--replicas", 2, "--ray-address", address, "-tp", 2
+        found = forked.command(*words, *cluster, seconds=900)  # four ranks may share one core
         assert found.status == 0, found.output
         time.sleep(15)
         assert not [p for p in psutil.Process(head.pid).children(True) if "VLLM" in p.name()]

@@ -38,7 +38,7 @@ def kill():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def command(*words, main=cli.main, before=lambda: None):
+def command(*words, main=cli.main, before=lambda: None, seconds=300):
     """Returns its exit status and its output, once its engine has ended too."""
     import vllm.entrypoints.llm
     import vllm.v1.worker.gpu_worker  # noqa: F401
@@ -55,7 +55,7 @@ def command(*words, main=cli.main, before=lambda: None):
         process.start()
         try:
             # The engine inherits the pipe that this waits on.
-            assert multiprocessing.connection.wait([process.sentinel], 300)
+            assert multiprocessing.connection.wait([process.sentinel], seconds)
             process.join()
         finally:
             with suppress(ProcessLookupError):
