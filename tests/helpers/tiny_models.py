@@ -1,6 +1,7 @@
 """Small seeded checkpoints of each supported architecture."""
 
 import copy
+from unittest.mock import patch
 
 import pytest
 import tokenizers
@@ -257,6 +258,8 @@ def _built(model_type, given):
     return kind(kind.config_class(**given))
 
 
+# vLLM renames this class's model type once the process has read DeepSeek-V3.2's or Kimi's config.
+@patch.object(transformers.DeepseekV3Config, "model_type", "deepseek_v3")
 @torch.no_grad()
 def save(name, folder, seed=0, **overrides):
     torch.manual_seed(seed)
