@@ -35,7 +35,7 @@ layout = json.loads(sys.argv[3])
 llm = LLM(sys.argv[1], skip_tokenizer_init=True, max_num_batched_tokens=32, **layout)
 requests = [dict(prompt_token_ids=ids) for ids in {PROMPTS}], SamplingParams(max_tokens=1)
 llm.generate(*requests)
-print("ready", flush=True)
+open(sys.argv[4], "x").close()
 while sys.argv[2] == "busy":
     llm.generate(*requests)
 time.sleep(600 * (sys.argv[2] == "idle"))
@@ -62,7 +62,7 @@ def wait_for(condition, running=None):
     deadline = time.monotonic() + 300
     while not condition():
         assert time.monotonic() < deadline
-        assert running is None or running.poll() is None
+        assert running is None or running.poll() is None or condition()
         time.sleep(0.1)
 
 
@@ -76,9 +76,10 @@ def script(tiny, tmp_path):
     @contextmanager
     def start(then, layout=None, **variables):
         log, variables["VLLM_CALIB_OUTPUT_DIR"] = tmp_path / "log", tmp_path / "run"
-        words = tiny("qwen3_moe"), then, json.dumps(layout or {})
+        ready = tmp_path / "ready"
+        words = tiny("qwen3_moe"), then, json.dumps(layout or {}), ready
         with process("-c", SCRIPT, *words, log=log, **variables) as running:
-            wait_for(lambda: "ready" in log.read_text(), running)
+            wait_for(ready.exists, running)
             yield running
 
     return start
@@ -133,10 +134,22 @@ def test_the_engine_writes_and_ends_when_the_script_is_killed(script, trace, tmp
     assert_signals(tmp_path / "run", trace, ["reap-scores"])
 
 
-def test_a_server_commits_as_it_goes(tiny, tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+@pytest.fixture
+def port():
+    """Held, so that no other test takes it. vLLM's server may share it."""
+    with socket.socket() as held:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
+
+
+def listens(port):
+    """The log can't tell: a server prints "startup complete" before it listens."""
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_a_server_commits_as_it_goes(tiny, port, tmp_path):
     model, out, log = tiny("qwen3_moe"), tmp_path / "run", tmp_path / "log"
     command = "-m", "vllm.entrypoints.cli.main", "serve", model, "--skip-tokenizer-init"
     variables = switches() | {"VLLM_CALIB_OUTPUT_DIR": out, "VLLM_CALIB_COMMIT_SECONDS": 0.2}
@@ -153,7 +166,7 @@ def test_a_server_commits_as_it_goes(tiny, tmp_path):
         sequences.append(prompt + oracle.greedy(reference, prompt, 4, [])[:-1])
 
     with process(*command, "--host", "127.0.0.1", "--port", port, log=log, **variables) as server:
-        wait_for(lambda: "startup complete" in log.read_text(), server)
+        wait_for(lambda: listens(port), server)
         for prompt in PROMPTS[:2]:
             complete(prompt, "chat")
             wait_for(lambda: committed(out) == sum(map(len, sequences)), server)
