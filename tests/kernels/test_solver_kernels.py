@@ -14,13 +14,14 @@ pytestmark = pytest.mark.compiles
 formats = pytest.mark.parametrize("number_format", ["int4", "e2m1", "e4m3"])
 
 
-def both(module):
+def each_twin(module):
     name = module.__name__.rpartition(".")[2]
-    twins = [getattr(module, f"{name}_{kind}") for kind in ("triton", "torch")]
-    return pytest.mark.parametrize("kernel", twins)
+    kinds = ["triton", "torch"] + ["numba"] * (DEVICE == "cpu")
+    twins = [getattr(module, f"{name}_{kind}", None) for kind in kinds]
+    return pytest.mark.parametrize("kernel", list(filter(None, twins)))
 
 
-@both(round_block)
+@each_twin(round_block)
 @formats
 @pytest.mark.parametrize(("inputs", "outputs"), [(64, 32), (5, 45)])
 def test_round_block(kernel, number_format, inputs, outputs):
@@ -46,7 +47,7 @@ def test_round_block(kernel, number_format, inputs, outputs):
     np.testing.assert_array_equal([exact(levels), exact(errors)], expected)
 
 
-@both(scale_search)
+@each_twin(scale_search)
 @pytest.mark.parametrize(("number_format", "inputs"), [("int4", 128), ("int4", 32), ("e2m1", 16)])
 def test_scale_search(kernel, number_format, inputs):
     torch.manual_seed(0)
@@ -78,7 +79,7 @@ def over(x, divisor):
     return x / np.where(divisor == 0, np.inf, divisor)
 
 
-@both(round_scalars)
+@each_twin(round_scalars)
 @pytest.mark.parametrize(
     ("name", "units", "has_feedback"),
     [
@@ -92,7 +93,7 @@ def over(x, divisor):
 def test_round_scalars(kernel, name, units, has_feedback):
     format = GGML_FORMATS[name]
     grid, trials = format.grid, torch.tensor(format.trials[::3], device=DEVICE)
-    groups = drawn_groups(format.group_size, 45, units, has_feedback)
+    groups = drawn_groups(format.group_size, 141, units, has_feedback)
     if grid.multiples is None:
         groups.units.fill_(1)
     levels, multiples, values = map(exact, kernel(groups, grid, trials))
@@ -137,7 +138,7 @@ def least_distances(aims, costs, step, words, has_parity):
     return sum(part.sum(2).min(-1) for part in parts)
 
 
-@both(round_vectors)
+@each_twin(round_vectors)
 @pytest.mark.parametrize(
     ("name", "unit", "tries", "has_feedback"),
     [("iq2_s", 0.0018, 7, True), ("iq3_xxs", 0.0015, 3, True), ("iq2_xxs", 0.0018, 1, False)],
@@ -145,7 +146,7 @@ def least_distances(aims, costs, step, words, has_parity):
 def test_round_vectors(kernel, name, unit, tries, has_feedback):
     format = GGML_FORMATS[name]
     codebook = format.codebook(torch.device(DEVICE))
-    groups = drawn_groups(format.group_size, 70, (unit, 0), has_feedback)
+    groups = drawn_groups(format.group_size, 134, (unit, 0), has_feedback)
     vector = torch.arange(format.group_size, device=DEVICE) // 8
     if has_feedback:
         groups.feedback.mul_(vector[:, None] > vector)
@@ -160,17 +161,13 @@ def test_round_vectors(kernel, name, unit, tries, has_feedback):
     guess = over((x**4).mean(1, keepdims=True) ** 0.25, unit * codebook.typical) // 2
     lowest = np.clip(guess - tries // 2, 0, 16 - tries)
     least = np.min([distances(x, (2 * (lowest + t) + 1) * unit).sum(1) for t in range(tries)], 0)
-    loss = distances(x, step).sum(1)
-    if kernel is round_vectors.round_vectors_triton:
-        np.testing.assert_allclose(loss, least, rtol=1e-3)
-    else:  # it searches by bands
-        assert least.sum() <= loss.sum() < 1.02 * least.sum()
+    np.testing.assert_allclose(distances(x, step).sum(1), least, rtol=1e-3)
 
     found = abs(levels).transpose(0, 2, 1).reshape(-1, words.shape[1])
     assert set(map(tuple, found)) <= set(map(tuple, words))
-    is_odd = (levels < 0).reshape(2, -1, 8, 70).sum(2) % 2
+    is_odd = (levels < 0).reshape(2, -1, 8, 134).sum(2) % 2
     assert not (codebook.has_parity and is_odd.any())
     np.testing.assert_array_equal(values, levels * step)
     aims = x + exact(groups.feedback) @ (x - values) if has_feedback else x
-    errors = ((aims - values) ** 2 * costs[:, :, None]).reshape(2, -1, 8, 70).sum(2)
+    errors = ((aims - values) ** 2 * costs[:, :, None]).reshape(2, -1, 8, 134).sum(2)
     np.testing.assert_allclose(errors, distances(aims, step), rtol=1e-3)

@@ -6,8 +6,11 @@ import torch
 
 from helpers.kernel_cases.kernel_inputs import DEVICE, exact
 from helpers.oracles.rounding import gptq
+from vllm_calib.quantization.batches import Batch
 from vllm_calib.quantization.formats import format_class
 from vllm_calib.quantization.gptq import factor, solve
+from vllm_calib.quantization.layer import quantize_layer
+from vllm_calib.quantization.matrices import FusedMatrix
 
 GRIDS = [
     format_class(scheme)(size, torch.bfloat16)
@@ -70,3 +73,25 @@ def test_no_row_is_worse_than_plain_rounding_whatever_the_data(grid):
     assert (errors <= 0.2 * weights.norm(dim=(1, 2))).all()
     assert solved.rounded.scales.abs().min() >= (2**-6 if grid.number_format == "e2m1" else 1e-30)
     assert grid.number_format != "e2m1" or solved.rounded.scales.max() <= 448
+
+
+def test_results_that_want_one_format_share_one_solution():
+    class Taker:
+        def __init__(self, format):
+            self.allocation, self.format_of = self, lambda matrix: format
+
+        def add_quantized(self, batch, format, rounded):
+            self.rounded = rounded
+
+    def solved(*schemes):
+        takers = [Taker(format_class(scheme)(32, torch.bfloat16)) for scheme in schemes]
+        results = quantize_layer([batch], takers, "gptq")
+        return [taker.rounded for taker in takers], results
+
+    weights, hessians, tokens = problem(3000)
+    halves = hessians.diagonal(dim1=1, dim2=2) / 2, tokens // 2
+    batch = Batch(FusedMatrix(0, ("o_proj",), WIDTH), [0], weights.mT, hessians, tokens, *halves)
+    (first, wide, last), results = solved("w4a16", "w8a16", "w4a16")
+    assert first is last and results[0] == results[2] != results[1]
+    for scheme, rounded in ("w4a16", first), ("w8a16", wide):
+        assert torch.equal(solved(scheme)[0][0].dequantize(), rounded.dequantize())

@@ -22,6 +22,8 @@ from vllm_calib.quantization.formats.ggml import RoundedBlocks
 DAMPING = 0.01
 """Added to the diagonal, as a share of a typical variance. The width over the tokens is added too,
 which is the noise of a sample of that size."""
+EXPERTS_TRUST = 0.7
+"""The share of an expert's input correlations that is used. Other kinds of text have other ones."""
 LEAST_TYPICAL = 0.1
 """The typical variance is the median, since a few inputs may dwarf the rest. It is at least this
 share of the mean."""
@@ -92,10 +94,10 @@ def _output_squares(weights: Tensor, hessians: Tensor) -> Tensor:
     return (hessians @ weights).mul_(weights).sum(1)
 
 
-def factor(hessians: Tensor, tokens: Tensor) -> Factors:
+def factor(hessians: Tensor, tokens: Tensor, trust: float = 1) -> Factors:
     """Damp and factor Hessians of so many `tokens` each. One of none counts as the identity."""
     order = hessians.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
-    lower, is_singular = cholesky_or_diagonal(damp(hessians, tokens, order.flip(1)))
+    lower, is_singular = cholesky_or_diagonal(damp(hessians, tokens, order.flip(1), 0, trust))
     upper = lower.flip(1, 2).contiguous()
     roots = upper.diagonal(dim1=1, dim2=2).clone()
     return Factors(order, upper.div_(roots[:, None]), roots.square(), is_singular)

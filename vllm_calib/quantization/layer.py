@@ -1,7 +1,8 @@
 """Quantize one layer for each result, and note what that lost."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -18,6 +19,16 @@ from vllm_calib.store.halves import both_halves, differences
 
 PIECE_WEIGHTS = {True: 1 << 26, False: 1 << 21}
 """The weights that `quantize_rows` rounds at a time, on a GPU or not."""
+
+
+ColumnOrder = tuple[int, ...] | None
+
+
+class Wanted(NamedTuple):
+    """What a writer asks of the solver for one matrix."""
+
+    format: Format | GgmlFormat
+    order: ColumnOrder
 
 
 class FormatChoice(Protocol):
@@ -42,7 +53,7 @@ class Writer(Protocol):
 def quantize_layer(
     batches: Iterable[Batch], writers: Sequence[Writer], method: str
 ) -> list[LayerResult]:
-    """Solve each matrix for each writer. Formats that can share a Hessian's factors do."""
+    """Solve each matrix once in each format that a writer wants."""
     results = [LayerResult({}, {}) for _ in writers]
     for batch in batches:
         _quantize_batch(batch, writers, results, method)
@@ -94,31 +105,29 @@ class _Solver:
         self.factors: Any = None
         self.factored_for: object = None
 
-    def solve(self, format: Format | GgmlFormat, columns: Tensor | None) -> gptq.Solved[Any]:
+    def solve(self, format: Format | GgmlFormat, order: ColumnOrder) -> gptq.Solved[Any]:
         weights, hessians = self.weights, self.batch.hessians
         followed = self.batch.weighted_hessians
-        if columns is not None:
-            columns = columns.to(weights.device)
+        if order is not None:
+            columns = torch.tensor(order, device=weights.device)
             weights, hessians = weights[:, columns], hessians[:, columns[:, None], columns]
             followed = None if followed is None else followed[:, columns[:, None], columns]
         if self.method == "gptq":
-            self._factor(hessians if followed is None else followed, format, columns)
+            self._factor(hessians if followed is None else followed, format, order)
         if isinstance(format, GgmlFormat):
             return group_gptq.solve(weights, hessians, self.factors, format)
         return gptq.solve(weights, hessians, self.factors, format)
 
-    def _factor(
-        self, hessians: Tensor, format: Format | GgmlFormat, columns: Tensor | None
-    ) -> None:
-        sizes = (format.group_size, format.vector_size) if isinstance(format, GgmlFormat) else None
-        purpose = sizes, None if columns is None else columns.tolist()
-        if purpose == self.factored_for:
+    def _factor(self, hessians: Tensor, format: Format | GgmlFormat, order: ColumnOrder) -> None:
+        sizes = _sizes_of_factors(format)
+        if (sizes, order) == self.factored_for:
             return
-        self.factors, self.factored_for = None, purpose  # their memory is needed for the next
-        if sizes is None:
-            self.factors = gptq.factor(hessians, self.batch.tokens)
-        else:
+        self.factors, self.factored_for = None, (sizes, order)  # their memory is needed
+        if sizes:
             self.factors = group_gptq.factor(hessians, self.batch.tokens, *sizes)
+        else:
+            trust = gptq.EXPERTS_TRUST if self.batch.matrix.is_expert else 1
+            self.factors = gptq.factor(hessians, self.batch.tokens, trust)
 
     def singular_count(self) -> int:
         return int(self.factors.is_singular.sum()) if self.factors else 0
@@ -134,23 +143,43 @@ def _quantize_batch(
     solver = _Solver(batch, method)
     fallbacks, halves = _count_fallbacks(batch, variances), _compare_halves(batch, variances)
 
-    for writer, result in zip(writers, results, strict=True):
-        if (format := writer.allocation.format_of(batch.matrix)) is None:
-            writer.add_spared(batch)
-            continue
+    for (format, columns), places in _writers_by_format(batch, writers):
         if isinstance(format, GgmlFormat):
             _require_range(batch.weights, format, where)
-        columns = writer.column_order(batch.matrix) if hasattr(writer, "column_order") else None
         solved = solver.solve(format, columns)
         if not solved.losses.isfinite().all():
             raise CalibError(f"the error of {where} is NaN or infinite")
-        writer.add_quantized(batch, format, solved.rounded)
         counts = fallbacks | {
             "singular covariances": solver.singular_count(),
             "rows rounded plainly": int(solved.nearest_rows.sum()),
         }
-        kind = "experts" if batch.matrix.is_expert else "dense"
-        result.add(batch.matrix.module, solved.losses.sum(0).tolist(), counts, {kind: halves})
+        losses, kind = (
+            solved.losses.sum(0).tolist(),
+            "experts" if batch.matrix.is_expert else "dense",
+        )
+        for place in places:
+            writers[place].add_quantized(batch, format, solved.rounded)
+            results[place].add(batch.matrix.module, losses, counts, {kind: halves})
+        del solved  # its memory is needed for the next
+    del solver
+    for writer in writers:
+        if writer.allocation.format_of(batch.matrix) is None:
+            writer.add_spared(batch)
+
+
+def _writers_by_format(batch: Batch, writers: Sequence[Writer]) -> list[tuple[Wanted, list[int]]]:
+    """Group the writers that want the same, and put formats that share factors side by side."""
+    places = defaultdict[Wanted, list[int]](list)
+    for place, writer in enumerate(writers):
+        if (format := writer.allocation.format_of(batch.matrix)) is not None:
+            order = writer.column_order(batch.matrix) if hasattr(writer, "column_order") else None
+            places[Wanted(format, None if order is None else tuple(order.tolist()))].append(place)
+    return sorted(places.items(), key=lambda pair: _sizes_of_factors(pair[0].format))
+
+
+def _sizes_of_factors(format: Format | GgmlFormat) -> tuple[int, ...]:
+    """Give what a Hessian's factors depend on. All formats for vLLM have the same ones."""
+    return (format.group_size, format.vector_size) if isinstance(format, GgmlFormat) else ()
 
 
 def _count_fallbacks(batch: Batch, variances: Tensor) -> dict[str, int]:

@@ -1,6 +1,5 @@
 """What the kernels for llama.cpp's types take and give."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -41,17 +40,16 @@ def empty_choice(groups: Groups) -> Choice:
     return Choice(levels, torch.empty_like(groups.units), torch.empty_like(groups.targets))
 
 
-def choose_in_pieces(groups: Groups, weights: int, choose: Callable[[Groups], Choice]) -> Choice:
-    """Hand `choose` about so many weights at a time, so that its work stays in a CPU's cache."""
-    choice, step = empty_choice(groups), max(weights // groups.targets[0].numel(), 1)
-    for start in range(0, len(groups.targets), step):
-        targets, costs, feedback, units = groups
-        some = slice(start, start + step)
-        feedback = None if feedback is None else feedback[some]
-        piece = choose(Groups(targets[some], costs[some], feedback, units[some]))
-        for whole, part in zip(choice, piece, strict=True):
-            whole[some] = part
-    return choice
+def feedback_or_zeros(groups: Groups) -> Tensor:
+    count, inputs, _ = groups.targets.shape
+    if groups.feedback is None:
+        return groups.targets.new_zeros(count, inputs, inputs)
+    return groups.feedback
+
+
+def choice_of(groups: Groups, levels: Tensor, multiples: Tensor) -> Choice:
+    step, shift = (multiples * groups.units).split(1, 1)
+    return Choice(levels.to(torch.int8), multiples, (levels * step).sub_(shift))
 
 
 @triton.jit

@@ -9,6 +9,7 @@ first one with the least weighted squared error wins.
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -19,15 +20,15 @@ from vllm_calib.kernels.solver.groups import (
     LARGEST_HALF,
     Choice,
     Groups,
-    choose_in_pieces,
+    choice_of,
     empty_choice,
+    feedback_or_zeros,
     reciprocal_kernel,
     reciprocal_torch,
 )
 
 OUTPUTS = 32
 """A warp takes a tile, and each of its threads holds one output's group."""
-CACHED = 1 << 17
 
 
 class ScalarGrid(NamedTuple):
@@ -165,44 +166,54 @@ def _table_on(device: torch.device, table: tuple[int, ...]) -> Tensor:
     return torch.tensor(table, dtype=torch.float32, device=device)
 
 
+def round_scalars_numba(groups: Groups, grid: ScalarGrid, trials: Tensor) -> Choice:
+    from vllm_calib.kernels.solver import cpu_loops  # Numba is slow to import
+
+    scales, offsets = _multiples_to_try(groups, grid, trials)
+    levels, best = (
+        torch.empty_like(groups.targets),
+        torch.empty_like(scales[:, :1], dtype=torch.long),
+    )
+    cpu_loops.run_on_tiles(
+        cpu_loops.round_scalars,
+        *(groups.targets, groups.costs, feedback_or_zeros(groups)),
+        *(scales * groups.units[:, :1], offsets * groups.units[:, 1:]),
+        *(np.float32(grid.lowest), np.float32(grid.highest), np.array(grid.table, np.float32)),
+        *(levels, best),
+    )
+    return choice_of(
+        groups, levels, torch.cat([scales.gather(1, best), offsets.gather(1, best)], 1)
+    )
+
+
 def round_scalars_torch(groups: Groups, grid: ScalarGrid, trials: Tensor) -> Choice:
-    return choose_in_pieces(groups, CACHED, lambda piece: _round_piece(piece, grid, trials))
+    """The reference for the other two, which holds every trial of every weight at once."""
+    scales, offsets = _multiples_to_try(groups, grid, trials)
+    steps = (scales * groups.units[:, :1])[:, :, None]
+    moved = groups.targets[:, None] + (offsets * groups.units[:, 1:])[:, :, None]
+    errors = moved - _nearest(moved * reciprocal_torch(steps), grid) * steps
+    best = (errors.square() * groups.costs[:, None, :, None]).sum(2).argmin(1, keepdim=True)
+    multiples = torch.cat([scales.gather(1, best), offsets.gather(1, best)], 1)
 
-
-def _round_piece(groups: Groups, grid: ScalarGrid, trials: Tensor) -> Choice:
-    multiples = _search(groups, grid, trials)
     step, shift = (multiples * groups.units).split(1, 1)
-    inverse, moved = reciprocal_torch(step), groups.targets + shift
-    if groups.feedback is None:
-        levels = _nearest(moved * inverse, grid)
-    else:
-        levels, errors = torch.empty_like(moved), torch.empty_like(moved)
-        for k, own in enumerate(moved.split(1, 1)):
-            aim = torch.baddbmm(own, groups.feedback[:, k, None, :k], errors[:, :k])
-            levels[:, k, None] = level = _nearest(aim.mul_(inverse), grid)
-            torch.addcmul(own, level, step, value=-1, out=errors[:, k, None])
-    return Choice(levels.to(torch.int8), multiples, levels * step - shift)
+    moved, feedback = groups.targets + shift, feedback_or_zeros(groups)
+    levels = torch.empty_like(moved)
+    for k, own in enumerate(moved.split(1, 1)):
+        aim = own + feedback[:, k, None, :k] @ (moved[:, :k] - levels[:, :k] * step)
+        levels[:, k, None] = _nearest(aim * reciprocal_torch(step), grid)
+    return choice_of(groups, levels, multiples)
 
 
-def _search(groups: Groups, grid: ScalarGrid, trials: Tensor) -> Tensor:
+def _multiples_to_try(groups: Groups, grid: ScalarGrid, trials: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the scales and the offsets over their units, each as [group, trial, output]."""
     x, (unit, offset_unit) = groups.targets, groups.units.split(1, 1)
     low, high = x.amin(1, keepdim=True).clamp_(max=0), x.amax(1, keepdim=True)
     extent = high - low if grid.has_offsets else torch.where(high > -low, high, low)
     scales = _storable(extent / trials[:, :1], unit, grid)
-    steps, offsets = scales * unit, torch.zeros_like(scales)
-    if grid.has_offsets:
-        offsets = _storable(steps * trials[:, 1:] - (high + low) / 2, offset_unit, grid)
-
-    losses, moved, work = [], x.clone(), torch.empty_like(x)
-    by_trial = (each.split(1, 1) for each in (steps, reciprocal_torch(steps), offsets))
-    for step, inverse, offset in zip(*by_trial, strict=True):
-        if grid.has_offsets:
-            torch.add(x, offset * offset_unit, out=moved)
-        levels = _nearest(torch.mul(moved, inverse, out=work), grid)
-        errors = torch.addcmul(moved, levels, step, value=-1, out=work)
-        losses.append(groups.costs[:, None] @ errors.square_())
-    best = torch.cat(losses, 1).min(1, keepdim=True).indices
-    return torch.cat([scales.gather(1, best), offsets.gather(1, best)], 1)
+    if not grid.has_offsets:
+        return scales, torch.zeros_like(scales)
+    offsets = (scales * unit).mul_(trials[:, 1:]).sub_((high + low) / 2)
+    return scales, _storable(offsets, offset_unit, grid)
 
 
 def _storable(x: Tensor, unit: Tensor, grid: ScalarGrid) -> Tensor:
@@ -212,17 +223,7 @@ def _storable(x: Tensor, unit: Tensor, grid: ScalarGrid) -> Tensor:
 
 
 def _nearest(x: Tensor, grid: ScalarGrid) -> Tensor:
-    """Find the nearest levels. It overwrites `x`."""
-    x.clamp_(grid.lowest, grid.highest)
     if not grid.table:
-        return x.round_()
-    halves = x.sub_(grid.lowest).mul_(2).int().flatten()
-    return _levels_by_halves(x.device, grid.table).index_select(0, halves).view_as(x)
-
-
-@cache
-def _levels_by_halves(device: torch.device, table: tuple[int, ...]) -> Tensor:
-    """List the nearest level for each step of a half. Only at those can it change."""
-    levels = _table_on(device, table)
-    middles = torch.arange(table[0] + 0.25, table[-1] + 0.5, 0.5, device=device)
-    return levels[(middles[:, None] - levels).abs().argmin(1)]
+        return x.clamp(grid.lowest, grid.highest).round()
+    table = _table_on(x.device, grid.table)
+    return table[torch.bucketize(x, (table[:-1] + table[1:]) / 2, right=True)]

@@ -19,8 +19,9 @@ from vllm_calib.kernels.grids import tiles_in
 from vllm_calib.kernels.solver.groups import (
     Choice,
     Groups,
-    choose_in_pieces,
+    choice_of,
     empty_choice,
+    feedback_or_zeros,
     reciprocal_kernel,
     reciprocal_torch,
 )
@@ -31,7 +32,6 @@ COST_RANGE = 4096.0
 """No input's cost counts as more than so many times the least of its group. Otherwise rounding
 errors in its distance would hide those of the other inputs."""
 OUTPUTS, WORDS = 64, 128
-CACHED, CACHED_SCORES = 1 << 17, 1 << 18
 
 
 class Codebook(NamedTuple):
@@ -193,26 +193,55 @@ def _lanes_of(words: Tensor) -> Tensor:
     return torch.cat([-2 * filled, filled.square()], 1).half()
 
 
+def round_vectors_numba(groups: Groups, codebook: Codebook, tries: int) -> Choice:
+    from vllm_calib.kernels.solver import cpu_loops  # Numba is slow to import
+
+    scales, width = _multiples_to_try(groups, codebook, tries), codebook.words.shape[1]
+    levels, best = (
+        torch.empty_like(groups.targets),
+        torch.empty_like(scales[:, :1], dtype=torch.long),
+    )
+    cpu_loops.run_on_tiles(
+        cpu_loops.round_vectors,
+        *(groups.targets, _limited(groups.costs), feedback_or_zeros(groups)),
+        scales * groups.units[:, :1],
+        *(torch.nn.functional.pad(codebook.words, (0, VECTOR - width)), width, codebook.has_parity),
+        *(levels, best),
+    )
+    return choice_of(groups, levels, _without_offset(scales.gather(1, best)))
+
+
 def round_vectors_torch(groups: Groups, codebook: Codebook, tries: int) -> Choice:
-    return choose_in_pieces(groups, CACHED, lambda piece: _round_piece(piece, codebook, tries))
+    """The reference for the other two, which holds every codeword's distance at once."""
+    x, costs, unit = groups.targets, _limited(groups.costs), groups.units[:, :1]
+    scales, losses = _multiples_to_try(groups, codebook, tries), []
+    for step in (scales * unit).split(1, 1):
+        errors = x - _nearest_words(x, costs, step, codebook) * step
+        losses.append(costs[:, None] @ errors.square())
+    scale = scales.gather(1, torch.cat(losses, 1).argmin(1, keepdim=True))
 
-
-def _round_piece(groups: Groups, codebook: Codebook, tries: int) -> Choice:
-    x, costs, feedback, units = groups
-    costs = costs.clamp(max=costs.amin(1, keepdim=True) * COST_RANGE)
-    multiple = _search(x, costs, units[:, :1], codebook, tries)
-    step, levels = multiple * units[:, :1], torch.empty_like(x)
+    step, feedback, levels = scale * unit, feedback_or_zeros(groups), torch.empty_like(x)
     for start in range(0, x.shape[1], VECTOR):
         own = slice(start, start + VECTOR)
-        aims = x[:, own]
-        if feedback is not None:
-            errors = x[:, :start] - levels[:, :start] * step
-            aims = torch.baddbmm(aims, feedback[:, own, :start], errors)
-        signs = _signs(aims, costs[:, own], codebook.has_parity)
-        sizes = aims * signs * reciprocal_torch(step)
-        levels[:, own] = _nearest_words(sizes, costs[:, own], codebook.words) * signs
-    multiples = torch.cat([multiple, torch.zeros_like(multiple)], 1)
-    return Choice(levels.to(torch.int8), multiples, levels * step)
+        aims = x[:, own] + feedback[:, own, :start] @ (x[:, :start] - levels[:, :start] * step)
+        levels[:, own] = _nearest_words(aims, costs[:, own], step, codebook)
+    return choice_of(groups, levels, _without_offset(scale))
+
+
+def _multiples_to_try(groups: Groups, codebook: Codebook, tries: int) -> Tensor:
+    """Give the scales over their unit, as [group, trial, output]."""
+    sizes, unit = typical_size(groups.targets, 1)[:, None], groups.units[:, :1]
+    guess = (sizes * reciprocal_torch(unit * codebook.typical) / 2).floor_()
+    lowest = (guess - tries // 2).clamp_(0, 16 - tries)
+    return 2 * (lowest + torch.arange(tries, device=unit.device)[:, None]) + 1
+
+
+def _limited(costs: Tensor) -> Tensor:
+    return costs.clamp(max=costs.amin(1, keepdim=True) * COST_RANGE)
+
+
+def _without_offset(scale: Tensor) -> Tensor:
+    return torch.cat([scale, torch.zeros_like(scale)], 1)
 
 
 def _signs(x: Tensor, costs: Tensor, has_parity: bool) -> Tensor:
@@ -224,54 +253,11 @@ def _signs(x: Tensor, costs: Tensor, has_parity: bool) -> Tensor:
     return signs.view_as(x)
 
 
-def _factors(sizes: Tensor, costs: Tensor, words: Tensor) -> tuple[Tensor, Tensor]:
-    """Make two matrices for each place of a codeword, [word, k] and [k, output].
-
-    Their product is each weighted distance to a codeword, less that to 0. The first one's last
-    column has the codewords' weighted squares.
-    """
-    width = words.shape[1]
-    sizes, costs = sizes.reshape(-1, width, sizes.shape[2]), costs.reshape(-1, 1, width)
-    weighted = words * costs
-    left = torch.cat([-2 * weighted, (weighted * words).sum(2, keepdim=True)], 2)
-    return left, torch.cat([sizes, torch.ones_like(sizes[:, :1])], 1)
-
-
-def _nearest_words(sizes: Tensor, costs: Tensor, words: Tensor) -> Tensor:
-    indices = []
-    for left, right in zip(*_factors(sizes, costs, words), strict=True):
-        for some in right.mT.split(CACHED_SCORES // len(words)):
-            # NumPy finds the place of a minimum 20 times as fast as torch.
-            indices.append(torch.from_numpy((some @ left.mT).cpu().numpy().argmin(1)))
-    chosen = words[torch.cat(indices).view(-1, sizes.shape[2])]
-    return chosen.mT.reshape(sizes.shape)
-
-
-def _search(x: Tensor, costs: Tensor, unit: Tensor, codebook: Codebook, tries: int) -> Tensor:
-    """Choose the multiples, nearly as the kernel does, but measure each distance only once.
-
-    A distance at another scale follows from that at the middle one and the codeword's length. So
-    of each band of 4 or 8 codewords with about the same length, only the nearest one is kept. It
-    counts with the band's least favourable length.
-    """
-    words, width = codebook.words, codebook.words.shape[1]
-    guess = (typical_size(x, 1)[:, None] * reciprocal_torch(unit * codebook.typical) / 2).floor_()
-    lowest = (guess - tries // 2).clamp_(0, 16 - tries)
-    multiples = 2 * (lowest + torch.arange(tries, device=x.device)[:, None]) + 1
-    if tries == 1:
-        return multiples
-    middle = multiples[:, tries // 2, None]
-    sizes = x * _signs(x, costs, codebook.has_parity) * reciprocal_torch(middle * unit)
-    lefts, rights = _factors(sizes, costs, words)
-    lengths, order = lefts[:, :, -1].sort(stable=True)
-    lefts = lefts.take_along_dim(order[:, :, None], 1)
-    bands = lengths.unflatten(1, (-1, width))
-    ratios, losses = multiples / middle, torch.zeros_like(multiples)
-    for place, (left, right, band) in enumerate(zip(lefts, rights, bands, strict=True)):
-        group = place * width // x.shape[1]
-        pieces = right.split(CACHED_SCORES // len(words), 1)
-        nearest = torch.cat([(left @ some).unflatten(0, (-1, width)).amin(1) for some in pieces], 1)
-        for attempt, (loss, ratio) in enumerate(zip(losses[group], ratios[group], strict=True)):
-            length = band[:, -1:] if attempt > tries // 2 else band[:, :1]
-            loss.addcmul_(torch.addcmul(nearest, length, ratio - 1).amin(0), ratio)
-    return multiples.gather(1, losses.min(1, keepdim=True).indices)
+def _nearest_words(aims: Tensor, costs: Tensor, step: Tensor, codebook: Codebook) -> Tensor:
+    """Give the signed levels that are nearest to [group, input, output] `aims`."""
+    words, signs = codebook.words, _signs(aims, costs, codebook.has_parity)
+    by_word = -1, words.shape[1]
+    sizes = (aims * signs * reciprocal_torch(step)).unflatten(1, by_word)
+    squares = (sizes[..., None] - words.T[:, None]).square()
+    distances = (squares * costs.unflatten(1, by_word)[..., None, None]).sum(2)
+    return words[distances.argmin(-1)].mT.flatten(1, 2) * signs

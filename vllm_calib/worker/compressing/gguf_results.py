@@ -102,12 +102,12 @@ class GgufResults:
     def _write_alone(self, matrix: GgufMatrix, room: int, importance: Tensor | None) -> None:
         """Round a matrix without a Hessian, or only cast it."""
         for first_row, rows in self._pieces(matrix, room):
-            for writer in self.writers:
-                if format := GGML_FORMATS.get(name := writer.types[matrix.name]):
+            for name in self._types_of(matrix):
+                if format := GGML_FORMATS.get(name):
                     blocks = quantize_rows(rows, format, importance)
                 else:
                     blocks = encode(rows, name, matrix.name)
-                writer.write_rows(matrix.name, first_row, blocks)
+                self._write_rows(matrix, name, first_row, blocks)
 
     def _write_head(self, head: GgufMatrix, inputs: DenseInputs, tokens: int, room: int) -> None:
         hessian, followed = inputs.hessian, None
@@ -120,13 +120,22 @@ class GgufResults:
         count = torch.tensor([tokens], device=self.device)
         sums = hessian[None], count, inputs.half_squares[None], count // 2, followed
         for first_row, rows in self._pieces(head, room):
-            for writer in self.writers:
-                if format := GGML_FORMATS.get(name := writer.types[head.name]):
+            for name in self._types_of(head):
+                if format := GGML_FORMATS.get(name):
                     batch = Batch(fused, [0], rows[None], *sums)
                     blocks = solve_blocks(batch, format, None, self.method)[0][0]
                 else:
                     blocks = encode(rows, name, head.name)
-                writer.write_rows(head.name, first_row, blocks)
+                self._write_rows(head, name, first_row, blocks)
+
+    def _types_of(self, matrix: GgufMatrix) -> list[str]:
+        return sorted({writer.types[matrix.name] for writer in self.writers})
+
+    def _write_rows(self, matrix: GgufMatrix, name: str, first_row: int, blocks: Tensor) -> None:
+        """Give the blocks to each result in which the matrix has the type `name`."""
+        for writer in self.writers:
+            if writer.types[matrix.name] == name:
+                writer.write_rows(matrix.name, first_row, blocks)
 
     def _pieces(self, matrix: GgufMatrix, room: int) -> Iterator[tuple[int, Tensor]]:
         """Read a tensor's rows as the file has them, so many at a time as the solver can take."""

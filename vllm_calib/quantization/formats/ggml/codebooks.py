@@ -12,7 +12,7 @@ from vllm_calib.kernels.solver.round_vectors import (
     MOST_UNITS,
     VECTOR,
     Codebook,
-    round_vectors_torch,
+    round_vectors_numba,
     round_vectors_triton,
     typical_size,
 )
@@ -44,7 +44,7 @@ class CodebookFormat(GgmlFormat):
         return torch.stack([units, torch.zeros_like(units)], 2)
 
     def round_groups(self, groups: Groups, search: bool) -> Choice:
-        round_vectors = round_vectors_triton if groups.targets.is_cuda else round_vectors_torch
+        round_vectors = round_vectors_triton if groups.targets.is_cuda else round_vectors_numba
         return round_vectors(groups, self.codebook(groups.targets.device), TRIES if search else 1)
 
     def codebook(self, device: torch.device) -> Codebook:

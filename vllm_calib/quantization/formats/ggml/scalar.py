@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm_calib.kernels.solver.groups import Choice, Groups
 from vllm_calib.kernels.solver.round_scalars import (
     ScalarGrid,
-    round_scalars_torch,
+    round_scalars_numba,
     round_scalars_triton,
 )
 from vllm_calib.quantization.formats.ggml.base import GgmlFormat, round_up_to_half
@@ -42,7 +42,7 @@ class ScalarFormat(GgmlFormat):
 
     def round_groups(self, groups: Groups, search: bool) -> Choice:
         trials = _trials_on(groups.targets.device, self)
-        round_scalars = round_scalars_triton if trials.is_cuda else round_scalars_torch
+        round_scalars = round_scalars_triton if trials.is_cuda else round_scalars_numba
         return round_scalars(groups, self.grid, trials if search else trials[:1])
 
 
