@@ -1,12 +1,18 @@
 """Time `compress` on a GPU, from command to files, on a million tokens."""
 
 import argparse
+import ctypes
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from itertools import chain, islice, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,14 +20,15 @@ from typing import Any
 
 import tokenizers
 import torch
+from gguf import GGMLQuantizationType
 
 import raw_results
 import streaming
 from vllm_calib.checkpoint.plain_weights import Origin, PlainWeights
 from vllm_calib.config.recipe import GGUF_SCHEMES
+from vllm_calib.quantization import fitting
 from vllm_calib.system import gpus
 from vllm_calib.writers.gguf.checkout import find_checkout
-from vllm_calib.writers.gguf.reading import GgufWeights
 from vllm_calib.writers.gguf.sources import SourceReader
 
 CASES = {
@@ -43,51 +50,85 @@ def get_model_class(*arguments, **keywords):
     return kind
 """
 """llama.cpp's converter takes only tokenizers that it knows, and a drawn model has none of them."""
+ONE_LAYER = {"num_hidden_layers": 1}
 CHECKED_EXPERTS = re.compile(r"\.mlp\.experts\.\d*[05]\.")
 
 
-def measure(model: Path, out: Path, gib: int, job: str, checkout: str | None) -> dict[str, Any]:
+def is_for_gguf(job: str) -> bool:
+    return job.split()[0].split(",")[0] in (*GGUF_SCHEMES, "gguf")
+
+
+def command(model: Path, data: Path, out: Path, job: str, checkout: str | None) -> list[Any]:
     """`job` is a scheme, and any further flags. Drawn weights may have any KL."""
+    words = ["compress", model, "--data", data, "--out", out, "--scheme", *job.split()]
+    words += [] if "--no-check" in job else ["--max-kl", "inf"]
+    return words + (["--llama-cpp", checkout] if checkout else [])
+
+
+@contextmanager
+def warming_up(like: Path, changes: dict[str, Any], given: argparse.Namespace) -> Iterator[None]:
+    """Run each job on one layer and few tokens, all at once, so that no timed job compiles."""
+    if like != streaming.QWEN or given.cold:
+        yield
+        return
+    with TemporaryDirectory() as name, ThreadPoolExecutor() as pool:
+        folder = Path(name)
+
+        def run_all() -> None:
+            streaming.write_apart(model := folder / "model", like, changes | ONE_LAYER)
+            data, checkout = streaming.write_data(folder / "ids.jsonl", 64), None
+            if any(map(is_for_gguf, given.schemes)):
+                checkout = prepare_for_gguf(model, folder / "llama.cpp", given.llama_cpp)
+            jobs = (",".join(fitting.ERRORS) if "--size" in x else x for x in given.schemes)
+            commands = [
+                command(model, data, folder / str(n), job, checkout if is_for_gguf(job) else None)
+                for n, job in enumerate(jobs)
+            ]
+            list(pool.map(lambda words: streaming.watched(words, 16, {}), commands))
+
+        running = pool.submit(run_all)
+        yield
+        running.result()
+
+
+def measure(model: Path, out: Path, gib: int, job: str, checkout: str | None) -> dict[str, Any]:
     data = streaming.write_data(out.with_suffix(".jsonl"), streaming.PROMPTS)
-    words = ["compress", streaming.cold(model), "--data", data, "--out", out, "--max-kl", "inf"]
-    words = [*words[: -2 if "--no-check" in job else None], "--scheme", *job.split()]
+    words = command(streaming.cold(model), data, out, job, checkout)
     began = time.time()
-    found = streaming.watched(words + (["--llama-cpp", checkout] if checkout else []), gib, {})
-    record = json.loads((out / "compression.json").read_text())
+    found = streaming.watched(words, gib, {})
+    records = [json.loads(file.read_text()) for file in sorted(out.glob("compression*.json"))]
+    record = records[-1]
     errors = [module for layer in record["layers"].values() for module in layer.values()]
     layers, files = len(record["layers"]), sorted(out.glob("*.safetensors"))
     if len(files) == layers + 1:  # a small result's files are joined, and a GGUF is one
         ends = [round(path.stat().st_mtime - began, 1) for path in files[:-1]]
         found["seconds_at_each_layers_file"] = ends
-    if "--prune" not in job and "deepseek_v4" not in (model / "config.json").read_text():
-        found["worst_distance_in_last_layer"] = worst_distance(model, out, layers - 1, checkout)
+    is_v4 = "deepseek_v4" in (model / "config.json").read_text()
+    if not (checkout or is_v4 or "--prune" in job):
+        found["worst_distance_in_last_layer"] = worst_distance(model, out, layers - 1)
     weights = [*files, *(path for path in out.glob("*.gguf") if "imatrix" not in path.name)]
     return found | {
         "seconds_to_the_last_weights": round(max(p.stat().st_mtime for p in weights) - began, 1),
-        "kl": record.get("scores", {}).get("kl"),
-        "file_bytes": record["file_bytes"],
+        "seconds_before_the_check": round(out.parent.stat().st_mtime - began, 1),
+        "kl": [each.get("scores", {}).get("kl") for each in records],
+        "file_bytes": [each["file_bytes"] for each in records],
         "error_over_nearest": round(max(e["error"] / e["nearest_error"] for e in errors), 3),
         "fallbacks": record["fallbacks"],
     }
 
 
-def worst_distance(model: Path, out: Path, layer: int, checkout: str | None) -> float:
+def worst_distance(model: Path, out: Path, layer: int) -> float:
     """Of a written matrix from its original, over its norm. One of other weights would have 1.4."""
 
-    def origin(folder: Path) -> Origin:
-        return Origin(str(folder), str(folder), "float32")
-
     def reader(folder: Path) -> SourceReader:
-        return SourceReader(PlainWeights(origin(folder), torch.device("cpu")))
+        origin = Origin(str(folder), str(folder), "float32")
+        return SourceReader(PlainWeights(origin, torch.device("cpu")))
 
     original = reader(model)
     names = [name for name in original.weights.headers if f"layers.{layer}." in name]
     names = [name for name in names if CHECKED_EXPERTS.search(name)]
-    if checkout:
-        written = dict(GgufWeights(out, origin(model), checkout).read(names))
-    else:
-        written = dict(zip(names, map(reader(out).read, names), strict=True))
-    pairs = ((original.read(name).float(), now.float()) for name, now in written.items())
+    written = reader(out)
+    pairs = ((original.read(name).float(), written.read(name).float()) for name in names)
     return round(max(float((was - now).norm() / was.norm()) for was, now in pairs), 3)
 
 
@@ -111,13 +152,42 @@ def prepare_for_gguf(model: Path, folder: Path, checkout: str | None) -> str:
     return str(folder)
 
 
+def time_ggml(library: str, layers: int) -> dict[str, Any]:
+    """Time llama-quantize's own rounding on all cores, for an eighth of a layer's experts.
+
+    That is the least that it can take: it must also read and write, and round the other matrices.
+    """
+    ggml, cores, found = ctypes.CDLL(library), len(os.sched_getaffinity(0)), dict[str, Any]()
+    experts, matrices, rows, width = 128, 48, 768, 2048
+    weights, importance = torch.randn(matrices, rows, width) / 50, torch.rand(width) + 0.5
+
+    def round_one(kind: int, matrix: torch.Tensor) -> None:
+        blocks = torch.empty_like(matrix)
+        source, target, imatrix = (
+            ctypes.c_void_p(x.data_ptr()) for x in (matrix, blocks, importance)
+        )
+        ggml.ggml_quantize_chunk(
+            kind, source, target, *map(ctypes.c_int64, (0, rows, width)), imatrix
+        )
+
+    for name in "q4_k", "iq2_s":
+        ggml.ggml_quantize_init(kind := int(GGMLQuantizationType[name.upper()]))
+        began = time.perf_counter()
+        with ThreadPoolExecutor(cores) as pool:
+            list(pool.map(partial(round_one, kind), weights))
+        seconds = time.perf_counter() - began
+        projected = seconds * 3 * experts * layers / matrices
+        found[name] = {"seconds": round(seconds, 2), "projected_seconds": round(projected)}
+    return found | {"cores": cores, "weights": weights.numel()}
+
+
 def measure_peer(python: str, folder: Path, batch: int, layers: int) -> dict[str, Any]:
     """On two layers, with each expert on its own tokens only, which is its fastest setting."""
-    model = streaming.write(folder / "two-layers", streaming.QWEN, {"num_hidden_layers": 2})
+    streaming.write_apart(model := folder / "two-layers", streaming.QWEN, {"num_hidden_layers": 2})
     data = streaming.write_data(folder / "peer.jsonl", streaming.PROMPTS)
     words = model, data, "w4a16", "default", "false", folder / "peer", batch
-    command = [python, str(streaming.HERE / "peer_gptq.py"), *map(str, words)]
-    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+    peer = [python, str(streaming.HERE / "peer_gptq.py"), *map(str, words)]
+    printed = subprocess.run(peer, check=True, stdout=subprocess.PIPE).stdout
     found = json.loads(printed.splitlines()[-1])
     each = round(found["solved_at"][1] - found["solved_at"][0], 1)
     whole = round(found["seconds"] + (layers - 2) * each)
@@ -137,23 +207,28 @@ def main() -> None:
     parser.add_argument("--peer-python", help="with peer-requirements.txt, to time it on qwen too")
     parser.add_argument("--peer-batch", type=int, default=32, help="prompts in its batches")
     parser.add_argument("--out-under", help="where results go, if the disk lacks 80 GB")
+    parser.add_argument("--cold", action="store_true", help="do not compile the kernels first")
+    parser.add_argument("--libggml", help="llama.cpp's libggml-base.so, to time its rounding too")
     raw_results.add_flag(parser)
     given = parser.parse_args()
     found: dict[str, Any] = {"gpu": gpus.visible()[0].name}
     for name in given.cases:
         like, changes, gib = CASES[name]
         with TemporaryDirectory() as folder:
-            model = streaming.write(Path(folder, "model"), like, changes)
+            with warming_up(like, changes, given):
+                streaming.write_apart(model := Path(folder, "model"), like, changes)
             checkout = None
-            if any(scheme.split()[0] in GGUF_SCHEMES for scheme in given.schemes):
+            if any(map(is_for_gguf, given.schemes)):
                 checkout = prepare_for_gguf(model, Path(folder, "llama.cpp"), given.llama_cpp)
             for scheme in given.schemes:
                 with TemporaryDirectory(dir=given.out_under) as results:
-                    own = checkout if scheme.split()[0] in GGUF_SCHEMES else None
+                    own = checkout if is_for_gguf(scheme) else None
                     measured = measure(model, Path(results, "out"), gib, scheme, own)
                 found.setdefault(name, []).append({"scheme": scheme} | measured)
                 print(json.dumps(found[name][-1]), file=sys.stderr)
                 raw_results.write(given, found)
+            if given.libggml and name == "qwen":
+                found["ggml"] = time_ggml(given.libggml, changes["num_hidden_layers"])
             if given.peer_python and name == "qwen":
                 layers = changes["num_hidden_layers"]
                 found["peer"] = measure_peer(

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -74,19 +74,22 @@ def run(
     }
 
 
+def write_apart(folder: Path, like: Path, changes: dict[str, Any]) -> None:
+    """Draw a model in a process of its own, which then gives the GPU's memory back."""
+    config = json.loads((like / "config.json").read_text()) | changes
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(_write, folder, config).result()
+
+
 def write(folder: Path, like: Path, changes: dict[str, Any]) -> Path:
     """Meanwhile a short run compiles the kernels, so that no timed run does."""
-    config = json.loads((like / "config.json").read_text()) | changes
-    writer = multiprocessing.get_context("spawn").Process(target=_write, args=(folder, config))
-    writer.start()
-    if like not in (QWEN, DEEPSEEK):  # which vLLM cannot run
-        writer.join()
-        return folder
     overrides = json.dumps(changes | {"num_hidden_layers": 1})
     # Without a size for its cache, vLLM would measure the memory that the writer is changing.
     flags = "--load-format", "dummy", "--hf-overrides", overrides, "--kv-cache-memory-bytes", GIB
-    run(like, folder.with_name("warm-up"), *flags, gib=35, prompts=32)
-    writer.join()
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(write_apart, folder, like, changes)
+        run(like, folder.with_name("warm-up"), *flags, gib=35, prompts=32)
+        writing.result()
     return folder
 
 

@@ -21,6 +21,10 @@ class TooLittleDataError(CalibError):
     """The result would be luck."""
 
 
+class TooSmallError(CalibError):
+    """No choice of formats reaches a size."""
+
+
 @contextmanager
 def advising(advice: str) -> Iterator[None]:
     """End a ResumeError with the way out, which only the command that was given knows."""

@@ -5,6 +5,7 @@ Each gives the predictions of the expanded weights, or fails to start if the car
 
 import json
 import os
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
@@ -22,7 +23,7 @@ from helpers.processes import TESTS, run, write_jsonl
 pytestmark = pytest.mark.gpu
 
 FAMILIES = [name for name in [*tiny_models.MODELS, "nemotron_latent"] if name != "gpt_oss"]
-NEEDS = {"deepseek_v32": "deep_gemm", "glm_moe_dsa": "deep_gemm", "mimo_v2_flash": "cutlass"}
+NEEDS = {"deepseek_v32": "deep_gemm", "glm_moe_dsa": "deep_gemm"}
 UNGROUPED = {"n_group": 1, "topk_group": 1}
 SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "head_dim": 64}
 SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3}
@@ -36,11 +37,17 @@ FOR_KERNELS = {
     "qwen3_vl_moe": {"moe_intermediate_size": 384},  # Transformers would not transpose a square
 }
 """Sizes as published models have them, where a kernel takes no others."""
-DERIVED = ["mimo_v2_flash"]
+DERIVED = ["mimo_v2_flash", "step3p7", "qwen4_moe", "minimax_m3_vl", "glm5_next"]
+LACKING = re.compile(r"No module named '(cutlass|deep_gemm|flashinfer|tilelang)|DeepGEMM")
+"""A derived family's own kernels may need one of these."""
+FEW_BITS = "mixed --size 9MB --tensor-type 0.{0}=w2a16 --tensor-type 1.{0}=w3a16"
+FEW_BITS += " --tensor-type 2.{0}=w16a16 --tensor-type .=w4a16"
 PRUNE = "w4a16 --prune 0.25 --by random"
 CASES = {name: (name, {}, "w4a16") for name in FAMILIES + DERIVED} | {
     **{f"qwen3_moe-{s}": ("qwen3_moe", {}, s) for s in ("w8a16", "nvfp4a16", "nvfp4", "fp8")},
     "qwen3_moe-mixed": ("qwen3_moe", {}, "mixed --size 4.55MB"),
+    "qwen3_moe-few-bits": ("qwen3_moe", {"mlp_only_layers": []}, FEW_BITS.format("experts")),
+    "llama-few-bits": ("llama", {"intermediate_size": 256}, FEW_BITS.format("(self_attn|mlp)")),
     "granitemoe-nvfp4a16": ("granitemoe", {}, "nvfp4a16"),
     "deepseek_v3-nvfp4": ("deepseek_v3", {}, "nvfp4"),
     "llama4-fp8": ("llama4", {}, "fp8"),
@@ -90,8 +97,9 @@ def folder(request, tmp_path_factory):
         jobs = {
             str(folder / case / release): [str(folder / case / "out"), arguments(case, release)]
             for case in cases
+            if release == "current" or case not in DERIVED
         }
-        side_by_side("serve", jobs, CORES // 2, os.pathsep.join([str(site), str(TESTS)]))
+        side_by_side("serve", jobs, CORES, os.pathsep.join([str(site), str(TESTS)]))
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(serve, ["pinned", "current"], [upstream.unpacked(), current_vllm.folder()]))
@@ -103,7 +111,11 @@ def arguments(case, release):
     given = {"dtype": "bfloat16"}
     if family.startswith("gemma4"):
         given["attention_backend"] = "TRITON_ATTN"
-    if family in ("qwen3_next", "qwen3_5_moe", "qwen3_5") and not find_spec("flashinfer"):
+    if family == "mimo_v2_flash":
+        given["attention_backend"] = "TRITON_ATTN_DIFFKV"
+    if family in ("qwen3_next", "qwen3_5_moe", "qwen3_5", "qwen4_moe") and not find_spec(
+        "flashinfer"
+    ):
         given["gdn_prefill_backend"] = "triton"
     if (family, words, release) == ("llama4", "w4a16", "current"):
         given["moe_backend"] = "triton"  # as its card says
@@ -118,11 +130,13 @@ def test_it_is_served_rightly_or_refused(case, release, folder):
     if case in DERIVED and release == "pinned":
         pytest.skip("its card names only the current release")
     folder, scheme = folder / case, CASES[case][2].split()[0]
-    assert (folder / "out").exists(), (folder / "compress.log").read_text()[-3000:]
+    assert (folder / "compress.json").exists(), (folder / "compress.log").read_text()[-3000:]
     record = json.loads((folder / "out/compression.json").read_text())
     log, answer = (folder / f"{release}.log").read_text(), folder / f"{release}.json"
     if not answer.exists():
         print(f"{case}, {release}: {log.splitlines()[-1][:200]}")
+        if case in DERIVED and (lacking := LACKING.search("".join(log.splitlines()[-3:]))):
+            pytest.skip(f"its kernels need more than is installed: {lacking[0]}")
         is_announced = "Stock vLLM 0.21.0 refuses it" in " ".join(record["loaders"])
         lacks_config_keys = CASES[case][0] == "gemma4" and "per-layer attribute" in log
         assert release == "pinned" and (is_announced or lacks_config_keys), log[-3000:]
@@ -133,6 +147,7 @@ def test_it_is_served_rightly_or_refused(case, release, folder):
     assert (
         served["version"] == {"pinned": upstream.VERSION, "current": current_vllm.VERSION}[release]
     )
+    assert release == "current" or "few-bits" not in case
     plain = expand_like(folder / "model", folder / "out", folder / f"{release}-plain")
     expected, original = (transformers_logprobs(oracle.load(x)) for x in (plain, folder / "model"))
     error, distance = (np.median(abs(served["logprobs"] - x)) for x in (expected, original))

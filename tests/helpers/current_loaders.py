@@ -16,16 +16,12 @@ from unittest.mock import MagicMock, patch
 import torch
 import transformers
 
-from helpers.current_vllm import VERSION
+from helpers.current_vllm import VERSION, complete_steps_config
 from helpers.oracles import oracle
 
 LAYERS = "vllm.model_executor.layers"
 FORMAT = f"{LAYERS}.quantization.compressed_tensors"
 EXPERTS = f"{FORMAT}.compressed_tensors_moe.compressed_tensors_moe"
-STEP_TOWER = {"width": 64, "heads": 2, "layers": 1, "output_dim": None, "ls_init_value": 0.1}
-STEP_TOWER |= {"use_cls_token": False, "use_ln_pre": True, "use_ln_post": False}
-STEP_TOWER |= {"use_abs_posemb": True, "use_rope2d": True}
-"""What vLLM reads from Step 3.7's own config class, and Transformers' class lacks."""
 IDS = torch.randint(512, (1, 24), generator=torch.Generator().manual_seed(0))
 
 
@@ -48,8 +44,7 @@ def start():
 
     cpu_mla.CPUMLAImpl.is_sparse = True  # it never runs here
     torch.ops._C.gelu_quick = None
-    for key, value in STEP_TOWER.items():
-        setattr(transformers.Step3p7VisionConfig, key, value)
+    complete_steps_config()
     sys.modules["vllm.models.minimax_m3.nvidia.ops"] = kernels = MagicMock()
     kernels.dense_gemm1_mxfp8.can_fuse_gemm1.return_value = False
 

@@ -19,6 +19,17 @@ PACKAGES = [
     "humming-kernels==0.1.20",
     "meteorjson",
 ]
+STEP_TOWER = {"width": 64, "heads": 2, "layers": 1, "output_dim": None, "ls_init_value": 0.1}
+STEP_TOWER |= {"use_cls_token": False, "use_ln_pre": True, "use_ln_post": False}
+STEP_TOWER |= {"use_abs_posemb": True, "use_rope2d": True}
+
+
+def complete_steps_config():
+    """Give Transformers' class what vLLM reads from Step 3.7's own config class."""
+    import transformers
+
+    for key, value in STEP_TOWER.items():
+        setattr(transformers.Step3p7VisionConfig, key, value)
 
 
 def folder():

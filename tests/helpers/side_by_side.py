@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-SECONDS = 420
+SECONDS = int(os.environ.get("CALIB_JOB_SECONDS", 420))
 
 
 def compress(*words):
@@ -24,8 +24,11 @@ def compress(*words):
 def serve(folder, arguments):
     import vllm
 
+    from helpers.current_vllm import complete_steps_config
     from helpers.logprobs import vllm_logprobs
 
+    if "step3p7" in Path(folder, "config.json").read_text():
+        complete_steps_config()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     llm = vllm.LLM(
         folder,

@@ -11,7 +11,7 @@ from vllm_calib.kernels.solver.groups import Groups
 from vllm_calib.quantization.formats.ggml import GGML_FORMATS
 
 pytestmark = pytest.mark.compiles
-formats = pytest.mark.parametrize("number_format", ["int4", "e2m1", "e4m3"])
+formats = pytest.mark.parametrize("number_format", ["int2", "int3", "int4", "e2m1", "e4m3"])
 
 
 def each_twin(module):

@@ -139,13 +139,27 @@ def test_each_weight_lands_where_the_expanded_checkpoints_does(
         assert (before[key] - after[key]).norm() <= 0.15 * before[key].norm(), key
 
 
-def test_a_mix_of_4_and_8_bits_fills_its_size_and_loads(wide, host, current, tmp_path):
+def test_a_mix_of_bits_fills_its_size_and_loads(wide, host, current, tmp_path):
     model, data, out = wide("qwen3_moe"), write_rows(tmp_path), tmp_path / "out"
-    with pytest.raises(vllm_calib.CalibError, match=r"1MB cannot be reached: the least is 3.\d+MB"):
+    with pytest.raises(vllm_calib.CalibError, match=r"1MB cannot be reached: the least is 2.\d+MB"):
         vllm_calib.compress(model, data, out, scheme="mixed", size="1MB")
-    records = vllm_calib.compress(model, data, out, scheme="mixed,w4a16", size="4.55MB")
-    mixed, folder = records["mixed-4.55mb"], out / "mixed-4.55mb"
-    assert 0.98 * 4.55e6 <= (folder / "model.safetensors").stat().st_size <= 4.55e6
-    assert len(mixed["eight_bit"]["experts.down_proj"]) == 1
-    assert mixed["scores"]["kl"] < 0.75 * records["w4a16"]["scores"]["kl"]
-    assert_loads_as_expanded(model, folder, expand(folder, tmp_path / "plain"), host, current)
+    sizes = {"2.5": {"2", "3"}, "4.55": {"8"}, "12": {"16"}}
+    given = {"scheme": "mixed,w4a16", "size": [f"{size}MB" for size in sizes], "max_kl": 9}
+    records = vllm_calib.compress(model, data, out, **given)
+    for size, bits in sizes.items():
+        record, folder = records[f"mixed-{size}mb"], out / f"mixed-{size}mb"
+        assert 0.98 <= (folder / "model.safetensors").stat().st_size / float(size) / 1e6 <= 1
+        assert bits <= record["other_bits"].keys() and not record["unfit_modules"]
+        plain = expand(folder, tmp_path / size)
+        if "3" in bits:
+            assert current.vllm(folder, plain)["wrong"] == []
+            assert "not_for_transformers" in current.transformers(folder, plain)["refusal"]
+            assert "Stock vLLM 0.21.0 refuses it: it has no kernels" in " ".join(record["loaders"])
+            (row,) = vllm_calib.compare(plain, [folder], data)["models"][1:]
+            assert row["kl"] < 1e-6
+        else:
+            assert_loads_as_expanded(model, folder, plain, host, current)
+        again = {"scheme": "mixed", "size": "20MB", "tensor_type": str(folder / "compression.json")}
+        assert vllm_calib.plan(model, **again)["results"][0]["other_bits"] == record["other_bits"]
+    least, middle, most, plain = (record["scores"]["kl"] for record in records.values())
+    assert most < middle < 0.75 * plain and plain < least

@@ -18,6 +18,7 @@ from helpers.checks.stream_checks import ROWS, SIZES, assert_same_statistics, wr
 from helpers.logprobs import PROMPTS
 from helpers.model_outputs import calibrated, command, tensors_of
 from helpers.oracles.rounding import expand
+from helpers.processes import ROOT
 from vllm_calib import CalibError
 
 pytestmark = pytest.mark.cpu
@@ -223,3 +224,12 @@ def test_the_caches_scales_are_not_made_of_a_run_that_had_no_cache(tiny, tmp_pat
     with pytest.raises(CalibError, match="--run-with vllm"):
         vllm_calib.export("inc", run, tmp_path / "inc")
     vllm_calib.export("fp8", run, tmp_path / "out")
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "q4_k"])
+def test_a_derived_family_is_planned_from_its_config_alone(scheme):
+    plan = vllm_calib.plan(
+        ROOT / "benchmarks/deepseek-v4-flash-shape", scheme=scheme, memory=80, max_model_len=2048
+    )
+    (result,) = plan["results"]
+    assert result["quantized_weights"] >= 3 * 256 * 3 * 4096 * 2048 and plan["doubt"]

@@ -5,12 +5,14 @@ import json
 import random
 
 import pytest
+import torch
 
 from helpers.processes import ROOT
 from vllm_calib import CalibError
 from vllm_calib.config.recipe import Recipe
 from vllm_calib.config.sizes import fitted_size
-from vllm_calib.quantization import fitting
+from vllm_calib.quantization import fitting, gptq
+from vllm_calib.quantization.formats.integers import BY_BITS
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -43,3 +45,14 @@ def test_sizes_are_read_or_refused():
     for scheme, size, cause in [("gguf", "12", "a unit"), ("mixed", None, "need each other")]:
         with pytest.raises(CalibError, match=cause):
             Recipe.of(scheme, size=size)
+
+
+@pytest.mark.parametrize("bits", BY_BITS)
+def test_the_integers_errors_are_those_of_normal_weights(bits):
+    weights = torch.randn(1, 512, 256, generator=torch.Generator().manual_seed(0))
+    alike, tokens = torch.eye(512)[None], torch.tensor([10**6])
+    solved = gptq.solve(
+        weights, alike, gptq.factor(alike, tokens), BY_BITS[bits](128, torch.float32)
+    )
+    error = (weights - solved.rounded.dequantize()).square().mean() / weights.square().mean()
+    assert float(error) == pytest.approx(fitting.INTEGER_ERRORS[bits], rel=0.03)

@@ -63,7 +63,7 @@ class Cutter:
             axis, kept = self.cut[name]
             yield name, torch.stack([tensor.select(axis, expert) for expert in kept], axis)
         elif name in self.tables:
-            yield name, renumbered(tensor, self.tables[name])
+            yield name, renumbered(tensor.cpu(), self.tables[name])
         elif new := self.name_of(name):
             yield new, tensor
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,22 +68,37 @@ def stored_tensors(files: Iterable[str | Path]) -> list[StoredTensor]:
     """List the files' tensors in their order on disk."""
     tensors = []
     for path in sorted(map(str, files)):
-        with opened(path) as file:
-            views = {name: file.get_slice(name) for name in file.offset_keys()}
-            headers = {n: header_of(n, v.get_dtype(), v.get_shape()) for n, v in views.items()}
-            # The format allows no gaps, and no bytes after the last tensor.
-            start = Path(path).stat().st_size - sum(header.size for header in headers.values())
-        for name, header in headers.items():
-            size, shape = header.size, list(header.shape)
-            tensors.append(StoredTensor(path, start, size, name, header.dtype, shape))
-            start += size
+        with _reading(path):
+            status = Path(path).stat()
+            tensors += _tensors_in(path, status.st_size, status.st_ino, status.st_ctime_ns)
+    return tensors
+
+
+@lru_cache(maxsize=1024)
+def _tensors_in(path: str, file_size: int, *version: int) -> list[StoredTensor]:
+    """A job opens its model many times. `version` tells a file from an earlier one at its path."""
+    with opened(path) as file:
+        views = {name: file.get_slice(name) for name in file.offset_keys()}
+        headers = {n: header_of(n, v.get_dtype(), v.get_shape()) for n, v in views.items()}
+    # The format allows no gaps, and no bytes after the last tensor.
+    tensors, start = [], file_size - sum(header.size for header in headers.values())
+    for name, header in headers.items():
+        tensors.append(
+            StoredTensor(path, start, header.size, name, header.dtype, list(header.shape))
+        )
+        start += header.size
     return tensors
 
 
 @contextmanager
 def opened(shard: str | Path) -> Iterator[Any]:
+    with _reading(shard), safetensors.safe_open(shard, "pt") as file:
+        yield file
+
+
+@contextmanager
+def _reading(shard: str | Path) -> Iterator[None]:
     try:
-        with safetensors.safe_open(shard, "pt") as file:
-            yield file
+        yield
     except (OSError, safetensors.SafetensorError) as error:
         raise CalibError(f"cannot read {shard}: {one_line(error)}") from error

@@ -1,6 +1,7 @@
 """List a model's tensors without reading or downloading its weights."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,7 +36,8 @@ def list_tensors(model: str, config: dict[str, Any], engine_args: dict[str, Any]
         if not headers:
             raise CalibError(f"{model} has no safetensors files in the form of Transformers")
     elif Path(model).exists():
-        catalog = Catalog(model, config, shape.family, len(shape.layers), estimated_headers(shape))
+        family = replace(shape.family, with_names=None)  # those of an estimate are the usual ones
+        catalog = Catalog(model, config, family, len(shape.layers), estimated_headers(shape))
         return Listing(catalog, {}, is_estimate=True)
     else:
         headers, modelopt_file = _listed_on_hub(model, place[0], engine_args.get("hf_token"))

@@ -21,6 +21,8 @@ from vllm_calib.checkpoint.tensors import Checkpoint
 from vllm_calib.models.family import Family
 from vllm_calib.models.shape import Shape
 
+CPU = torch.device("cpu")
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -46,16 +48,19 @@ def fetched(model: str, engine_args: Mapping[str, Any], dtype: torch.dtype) -> O
 class StoredWeights:
     """Reads the tensors of some safetensors files as they are stored, less any pruned experts."""
 
-    def __init__(self, files: Iterable[str], pinned: bool, cutter: Cutter | None = None) -> None:
-        self.cutter, self.reader = cutter, TensorReader(pinned)
+    def __init__(self, files: Iterable[str], cutter: Cutter | None = None) -> None:
+        self.cutter, self.reader = cutter, TensorReader()
         self.entries: dict[str, StoredTensor] = {}
         """By their names after the cut."""
         for entry in stored_tensors(files):
             if name := cutter.name_of(entry.name) if cutter else entry.name:
                 self.entries[name] = entry
 
-    def read(self, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-        for pair in self.reader.read([self.entries[name] for name in names]):
+    def read(
+        self, names: Sequence[str], device: torch.device = CPU
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Give these on the `device`, but for very large ones, which stay on the host."""
+        for pair in self.reader.read([self.entries[name] for name in names], device):
             yield from self.cutter.change(*pair) if self.cutter else [pair]
 
     @cached_property
@@ -81,14 +86,14 @@ class PlainWeights:
         quantization = quantization_of(config, folders[1] / MODELOPT_CONFIG)
         kept = {int(layer): experts for layer, experts in origin.kept.items()}
         cutter = Cutter(self.checkpoint, kept) if kept else None
-        self.stored = StoredWeights(map(str, self.checkpoint.shards), device.type == "cuda", cutter)
+        self.stored = StoredWeights(map(str, self.checkpoint.shards), cutter)
         self.expansion = self.stored.expansion(quantization, self.dtype)
         self.headers = self.expansion.headers
         """The headers of the tensors that `read` gives."""
 
     def read(self, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-        """Read in the order of `names`, which must hold all parts of a quantized matrix."""
-        return self.expansion.expand(self.stored.read(names), self.device)
+        """Read in about the order of `names`, which must hold all parts of a quantized matrix."""
+        return self.expansion.expand(self.stored.read(names, self.device), self.device)
 
     def read_whole(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """Read these of `headers`, with whatever codes and scales they are stored as."""

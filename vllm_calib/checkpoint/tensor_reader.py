@@ -1,8 +1,13 @@
-"""Read some of a checkpoint's tensors at the speed of the disk and in bounded memory."""
+"""Read some of a checkpoint's tensors at the speed of the disk and in bounded memory.
+
+A MoE has tens of thousands of small tensors. So they go to the device in batches.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -12,57 +17,130 @@ from vllm_calib.checkpoint.headers import StoredTensor
 from vllm_calib.system.ranges import read_at
 
 THREADS = 8
-PIECE_BYTES = 1 << 24
+PIECE_BYTES, BATCH_BYTES = 1 << 23, 1 << 26
+"""A thread reads a piece at a time."""
 AHEAD_BYTES = 1 << 28
-"""Read before they are asked for. Larger tensors come one at a time, and are not pinned."""
+"""Read before they are asked for. Larger tensors come one at a time, and stay on the host."""
+ALIGNMENT = 16
+"""Each tensor starts at a multiple of this in its batch, as a GPU's kernels need."""
+
+
+@dataclass
+class Range:
+    """Bytes of a file, and their place in a batch."""
+
+    file: str
+    start: int
+    place: int
+    size: int
+
+
+class Batch(NamedTuple):
+    entries: list[StoredTensor]
+    places: dict[str, int]
+    content: Tensor
+    reads: list[Future[None]]
 
 
 class TensorReader:
-    def __init__(self, pinned: bool) -> None:
-        self.pinned, self.pool = pinned, ThreadPoolExecutor(THREADS, "calib-weights")
+    def __init__(self) -> None:
+        self.pool = ThreadPoolExecutor(THREADS, "calib-weights")
         self.warmers = ThreadPoolExecutor(THREADS, "calib-warming")
         self.warming: dict[str, list[Future[None]]] = {}
 
-    def read(self, entries: Sequence[StoredTensor]) -> Iterator[tuple[str, Tensor]]:
+    def read(
+        self, entries: Sequence[StoredTensor], device: torch.device
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yield the tensors in this order. Those of a batch share their memory."""
         self.stop_warming(entries)
-        ahead: deque[tuple[StoredTensor, Tensor, list[Future[None]]]] = deque()
-        size = 0
-        for entry in [*entries, None]:
-            while ahead and (entry is None or size + entry.size > AHEAD_BYTES):
-                first, content, pieces = ahead.popleft()
-                for piece in pieces:
-                    piece.result()
-                size -= first.size
-                yield first.name, content.view(first.dtype).view(first.shape)
-            if entry is not None:
-                pinned = self.pinned and entry.size <= AHEAD_BYTES
-                content = torch.empty(
-                    entry.size, dtype=torch.uint8, device="cpu", pin_memory=pinned
-                )
-                ahead.append((entry, content, self._fill(entry, memoryview(content.numpy().data))))
-                size += entry.size
+        ahead = deque[Batch]()
+        for some in _in_batches(entries):
+            room = AHEAD_BYTES - sum(entry.size for entry in some)
+            while ahead and sum(len(batch.content) for batch in ahead) > room:
+                yield from _tensors_of(ahead.popleft(), device)
+            ahead.append(self._begin(some, pinned=device.type == "cuda" and room >= 0))
+        while ahead:
+            yield from _tensors_of(ahead.popleft(), device)
 
     def warm(self, entries: Sequence[StoredTensor]) -> None:
         """Bring as many of these into the system's cache as it has room for, in the background."""
         room = psutil.virtual_memory().available // 2
         discarded = memoryview(bytearray(PIECE_BYTES))
-        for entry in entries:
-            if (room := room - entry.size) < 0:
+        for some in _in_batches(entries):
+            _, ranges, size = _lay_out(some)
+            if (room := room - size) < 0:
                 break
-            self.warming[entry.name] = [
-                self.warmers.submit(_read, entry, at, discarded[: entry.size - at])
-                for at in range(0, entry.size, PIECE_BYTES)
-            ]
+            reads = [self.warmers.submit(_discard, piece, discarded) for piece in _pieces(ranges)]
+            self.warming[some[0].name] = reads
 
     def stop_warming(self, entries: Iterable[StoredTensor]) -> None:
         for entry in entries:
             for piece in self.warming.pop(entry.name, ()):
                 piece.cancel()
 
-    def _fill(self, entry: StoredTensor, view: memoryview) -> list[Future[None]]:
-        starts = range(0, entry.size, PIECE_BYTES)
-        return [self.pool.submit(_read, entry, at, view[at : at + PIECE_BYTES]) for at in starts]
+    def _begin(self, entries: list[StoredTensor], pinned: bool) -> Batch:
+        places, ranges, size = _lay_out(entries)
+        content = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        view = memoryview(content.numpy().data)
+        reads = [self.pool.submit(_fill, piece, view) for piece in _pieces(ranges)]
+        return Batch(entries, places, content, reads)
 
 
-def _read(entry: StoredTensor, at: int, into: memoryview) -> None:
-    read_at(entry.file, entry.start + at, into)
+def _in_batches(entries: Iterable[StoredTensor]) -> Iterator[list[StoredTensor]]:
+    batch, size = list[StoredTensor](), 0
+    for entry in entries:
+        if batch and size + entry.size > BATCH_BYTES - ALIGNMENT * len(batch):
+            yield batch
+            batch, size = [], 0
+        batch.append(entry)
+        size += entry.size
+    yield from [batch] if batch else []
+
+
+def _lay_out(entries: list[StoredTensor]) -> tuple[dict[str, int], list[Range], int]:
+    """Give each tensor's place in a batch, the ranges to read, and the batch's size."""
+    places, ranges, end = {}, list[Range](), 0
+    for entry in sorted(entries, key=lambda entry: (entry.file, entry.start)):
+        places[entry.name] = place = -(-end // ALIGNMENT) * ALIGNMENT
+        last = ranges[-1] if ranges and place == end else None
+        if last and (last.file, last.start + last.size) == (entry.file, entry.start):
+            last.size += entry.size
+        else:
+            ranges.append(Range(entry.file, entry.start, place, entry.size))
+        end = place + entry.size
+    return places, ranges, end
+
+
+def _pieces(ranges: list[Range]) -> Iterator[list[Range]]:
+    """Cut and join ranges into lists of PIECE_BYTES each."""
+    piece, room = list[Range](), PIECE_BYTES
+    for whole in ranges:
+        done = 0
+        while size := min(whole.size - done, room):
+            piece.append(Range(whole.file, whole.start + done, whole.place + done, size))
+            done, room = done + size, room - size
+            if not room:
+                yield piece
+                piece, room = [], PIECE_BYTES
+    yield from [piece] if piece else []
+
+
+def _fill(piece: list[Range], batch: memoryview) -> None:
+    for each in piece:
+        read_at(each.file, each.start, batch[each.place : each.place + each.size])
+
+
+def _discard(piece: list[Range], scratch: memoryview) -> None:
+    for each in piece:
+        read_at(each.file, each.start, scratch[: each.size])
+
+
+def _tensors_of(batch: Batch, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    for read in batch.reads:
+        read.result()
+    content = batch.content
+    if len(content) <= AHEAD_BYTES:
+        content = content.to(device, non_blocking=True)
+    for entry in batch.entries:
+        own = content.narrow(0, batch.places[entry.name], entry.size)
+        yield entry.name, own.view(entry.dtype).view(entry.shape)

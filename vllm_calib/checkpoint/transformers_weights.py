@@ -13,7 +13,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 
 from vllm_calib.errors import CalibError
 from vllm_calib.models.config import Config
-from vllm_calib.models.derived.names import TensorNames
+from vllm_calib.models.derived.names import EXPERT_NUMBER, TensorNames
 from vllm_calib.models.derived.skeleton import Skeleton
 from vllm_calib.models.family import DRAFT_KEYS
 
@@ -73,11 +73,16 @@ class TransformersWeights:
         return next(map(self.plain.input_rounding, self.sources.get(key, ())), None)
 
     def load(self, keys: Sequence[str]) -> None:
+        """Fill these tensors. Transformers' own loader takes all but plain stacks of experts."""
         skeleton, device = self.skeleton, self.plain.device
-        tensors = {
-            name: tensor.to(device, non_blocking=True)
-            for name, tensor in self.plain.read_whole(self.names_of(keys))
-        }
+        places, tensors, names = dict[str, Tensor](), {}, self.names_of(keys)
+        keys = [key for key in keys if not self._begin_stack(key, places)]
+        for name, tensor in self.plain.read_whole(names):
+            if name in places:
+                places.pop(name).copy_(tensor, non_blocking=True)
+            else:
+                tensors[name] = tensor.to(device, non_blocking=True)
+        assert not places
         for key in filter(self.sources.__contains__, keys):
             name = self.sources[key][0]
             if skeleton.get(key).is_floating_point() and not tensors[name].is_floating_point():
@@ -102,6 +107,29 @@ class TransformersWeights:
             value = torch.nan if old.is_floating_point() else 0
             filler = torch.full((), value, dtype=old.dtype, device=self.plain.device)
             self.skeleton.put(key, filler.expand(old.shape))
+
+    def _begin_stack(self, key: str, places: dict[str, Tensor]) -> bool:
+        """If a tensor is just its experts' matrices, give it memory, and note each one's place.
+
+        Transformers would hold them twice, and take far longer.
+        """
+        names, shape = self.sources.get(key, []), self.skeleton.shapes[key]
+        ways = [self.names.destination(name) for name in names]
+        if len(shape) != 3 or not ways or not all(x.only_stacks and x.keys == (key,) for x in ways):
+            return False
+        parts, numbers = len(ways[0].converter.source_patterns), map(EXPERT_NUMBER.search, names)
+        order = [
+            int(n[0]) * parts + x.part if n else -1 for n, x in zip(numbers, ways, strict=True)
+        ]
+        headers, each = [self.plain.headers[name] for name in names], [shape[1] / parts, shape[2]]
+        are_alike = all(x.dtype.is_floating_point and list(x.shape) == each for x in headers)
+        if not are_alike or sorted(order) != list(range(shape[0] * parts)):
+            return False  # and Transformers' loader says what is wrong
+        stack = torch.empty(shape, dtype=self.skeleton.dtype, device=self.plain.device)
+        matrices = stack.view(len(names), -1, shape[2]).unbind()
+        places |= {name: matrices[at] for name, at in zip(names, order, strict=True)}
+        self.skeleton.put(key, stack)
+        return True
 
     def _require_loaded(self, keys: Sequence[str], report: Any) -> None:
         if report.mismatched_keys:

@@ -206,7 +206,7 @@ def add_compress_flags(parser: argparse.ArgumentParser) -> None:
         "--tensor-type",
         action="append",
         metavar="REGEX=TYPE",
-        help="give the GGUF tensors whose names hold this another type; may be repeated",
+        help="for GGUF or mixed, the type of the tensors whose names hold this; may be repeated",
     )
     add_llama_cpp_flag(parser)
     add_pruning_flags(parser, "--prune", required=False)
@@ -236,8 +236,9 @@ def add_llama_cpp_flag(parser: Any) -> None:
 
 def add_pruning_flags(parser: argparse.ArgumentParser, ratio_flag: str, required: bool) -> None:
     amount = parser.add_mutually_exclusive_group(required=required)
+    kind, meaning = (float, "") if required else (_ratio_or_auto, ", or auto to suit a --size")
     amount.add_argument(
-        ratio_flag, type=float, metavar="RATIO", help="the share of experts to remove"
+        ratio_flag, type=kind, metavar="RATIO", help=f"the share of experts to remove{meaning}"
     )
     amount.add_argument("--keep", type=int, metavar="N", help="the experts to keep in each layer")
     parser.add_argument(
@@ -250,6 +251,14 @@ def add_pruning_flags(parser: argparse.ArgumentParser, ratio_flag: str, required
         metavar="NAME=W",
         help="count a domain's tokens W times; may be repeated",
     )
+
+
+def _ratio_or_auto(text: str) -> float | str:
+    """`Pruning` refuses any other word than auto."""
+    try:
+        return float(text)
+    except ValueError:
+        return text
 
 
 def domain_weights_of(arguments: argparse.Namespace) -> dict[str, float]:

@@ -175,7 +175,8 @@ def _result_lines(plan: dict[str, Any]) -> Iterator[str]:
     for result in plan["results"]:
         yield ""
         if plan["experts_kept"]:
-            yield f"It keeps {plan['experts_kept']} experts in each layer."
+            most = "at most " * plan["may_keep_fewer"]
+            yield f"It keeps {most}{plan['experts_kept']} experts in each layer."
         if result["scheme"]:
             yield from layout_lines(result)
             yield from (f"  {sentence}" for sentence in result["loaders"])

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_calib.config.sizes import FITTED, GGUF, fitted_size, with_sizes
+from vllm_calib.config.sizes import FITTED, GGUF, MIXED, fitted_size, with_sizes
 from vllm_calib.errors import CalibError, one_line
 
 SCHEMES = {
@@ -24,6 +24,8 @@ GGUF_SCHEMES = (
 )
 """llama.cpp's types. Each gives a GGUF file, where the others give compressed-tensors."""
 TENSOR_TYPES = (*GGUF_SCHEMES, "q5_0", "f16", "bf16", "f32")
+MIXED_TYPES = {f"w{bits}a16": bits for bits in (2, 3, 4, 8, 16)}
+"""What --tensor-type takes for `mixed`, with the bits of each."""
 METHODS = ("gptq", "nearest")
 
 
@@ -42,7 +44,7 @@ class Recipe:
     ignore: tuple[str, ...] = ()
     serve_gpus: int = 1
     tensor_types: tuple[tuple[str, str], ...] = ()
-    """For GGUF: patterns of tensors' names, each with a type. The first that matches counts."""
+    """Patterns of tensors' names, each with a type. The first that matches counts."""
     llama_cpp: str | None = None
     """The checkout whose converter is run. None asks for the tested commit."""
 
@@ -60,11 +62,21 @@ class Recipe:
             _require_pattern("--ignore", pattern)
         for pattern, name in self.tensor_types:
             _require_pattern("--tensor-type", pattern)
-            _require_choice("--tensor-type", name, TENSOR_TYPES)
-        if not self.gguf_schemes and (self.tensor_types or self.llama_cpp is not None):
+            _require_choice("--tensor-type", name, [*TENSOR_TYPES, *MIXED_TYPES])
+        if self.mixed_types and not any(scheme.startswith(MIXED) for scheme in self.schemes):
+            raise CalibError(f"--tensor-type {self.mixed_types[0][1]} is for --scheme mixed")
+        if not self.gguf_schemes and (self.gguf_types or self.llama_cpp is not None):
             raise CalibError("--tensor-type and --llama-cpp are for GGUF schemes, such as q4_k")
         if not self.vllm_schemes and (self.group_size is not None or self.serve_gpus > 1):
             raise CalibError("--group-size and --serve-gpus are not for GGUF schemes")
+
+    @property
+    def gguf_types(self) -> list[tuple[str, str]]:
+        return [pair for pair in self.tensor_types if pair[1] not in MIXED_TYPES]
+
+    @property
+    def mixed_types(self) -> list[tuple[str, str]]:
+        return [pair for pair in self.tensor_types if pair[1] in MIXED_TYPES]
 
     @property
     def gguf_schemes(self) -> list[str]:
@@ -130,11 +142,20 @@ def _parse_tensor_types(
 def _recorded_types(file: str) -> list[tuple[str, str]]:
     """Read the type of each tensor from the record of an earlier result."""
     try:
-        types = json.loads(Path(file).read_bytes())["tensor_types"].items()
+        record = json.loads(Path(file).read_bytes())
+        if "other_bits" not in record:
+            types = record["tensor_types"].items()
+            return [(f"^{re.escape(name)}$", kind) for name, kind in types if kind != "mxfp4"]
+        others = [
+            (rf"^layers\.({'|'.join(map(str, layers))})\.{re.escape(module)}$", f"w{bits}a16")
+            for bits, modules in record["other_bits"].items()
+            for module, layers in modules.items()
+        ]
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        cause = one_line(error) if isinstance(error, OSError) else "it is no record of a GGUF"
+        is_unread = isinstance(error, OSError)
+        cause = one_line(error) if is_unread else "it is no record of a GGUF or of `mixed`"
         raise CalibError(f"cannot read --tensor-type {file}: {cause}") from error
-    return [(f"^{re.escape(name)}$", kind) for name, kind in types if kind != "mxfp4"]
+    return [*others, (".", "w4a16")]
 
 
 def _require_pattern(flag: str, pattern: str) -> None:

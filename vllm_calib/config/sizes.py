@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from vllm_calib.errors import CalibError
+from vllm_calib.errors import CalibError, TooSmallError
 
 GGUF, MIXED = FITTED = "gguf", "mixed"
 UNITS = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30}
@@ -35,10 +35,10 @@ def fitted_size(scheme: str) -> int | None:
     return round(float(match[1]) * UNITS[match[2]]) if match else None
 
 
-def too_small(scheme: str, least: int) -> CalibError:
+def too_small(scheme: str, least: int) -> TooSmallError:
     unit = next((name for name in ("gb", "mb") if least >= UNITS[name]), "kb")
     rounded_up = -(-least * 100 // UNITS[unit]) / 100
-    return CalibError(
+    return TooSmallError(
         f"--size {scheme.partition('-')[2].upper()} cannot be reached: the least is "
         f"{rounded_up:g}{unit.upper()}. Only --prune goes below that"
     )

@@ -20,6 +20,7 @@ from vllm_calib.engine.start import Engine
 from vllm_calib.engine.workers import Workers
 from vllm_calib.errors import CalibError
 from vllm_calib.store.manifest import Facts
+from vllm_calib.store.predictions import Head
 from vllm_calib.store.progress import Open
 from vllm_calib.worker.calls import Call
 
@@ -91,6 +92,8 @@ class Feed(Protocol):
 class EngineFeed:
     replicas = 0
     is_behind = False
+    head: Head | None = None
+    """That of the model which was scored, if it is in this process."""
 
     def __init__(
         self, engine: Engine, generation: Generation | None = None, stop_tokens: Sequence[int] = ()

@@ -24,7 +24,7 @@ def setup_of(
     vLLM may still run such a model whole.
     """
     if runner_of(config) == TRANSFORMERS:
-        assert config.probe  # which refuses a model that cannot be streamed
+        config.require_probe()
         shape, given = Shape(config.stored), arguments | {"dtype": config.dtype}
         return Setup(shape, settings, given, Device.of_this_machine(1), chosen=config.choice)
     try:

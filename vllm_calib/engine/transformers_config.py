@@ -76,6 +76,10 @@ class TransformersConfig:
         """Try the model's code, and refuse it if it cannot be streamed."""
         return _probed(json.dumps(without_quantization(self.stored), sort_keys=True), self.device)
 
+    def require_probe(self) -> None:
+        """Refuse a model that cannot be streamed."""
+        _ = self.probe
+
     def lacking_statistics(self) -> dict[str, str]:
         skeleton, lacking = self.skeleton, {}
         if self.probe.routers.keys() != skeleton.experts.keys():

@@ -125,7 +125,7 @@ class TransformersFeed(EngineFeed):
         if request.scoring.first_row or outcome.logits is None:
             return None
         logits = outcome.logits[row, : len(targets)].float()
-        predictions.write_head(_head_of(self.runner.skeleton, rows[-1], logits[-1]))
+        self.head = _head_of(self.runner.skeleton, rows[-1], logits[-1])
         return logits.log_softmax(1)[range(len(targets)), targets.tolist()].cpu().numpy()
 
     @torch.inference_mode()
@@ -135,8 +135,8 @@ class TransformersFeed(EngineFeed):
 
 def _head_of(skeleton: Skeleton, row: Tensor, logits: Tensor) -> Head:
     """Describe the head. One token's logits show by how much the model scales its product."""
-    weight, bias = skeleton.head.weight[: len(logits)], skeleton.head.bias
-    bias = torch.zeros_like(logits) if bias is None else bias[: len(logits)].float()
+    weight, bias = skeleton.head.weight.detach()[: len(logits)], skeleton.head.bias
+    bias = torch.zeros_like(logits) if bias is None else bias.detach()[: len(logits)].float()
     cap = getattr(skeleton.text_config, "final_logit_softcapping", None) or 0
     product = (weight @ row).float() + bias
     ratios = (cap * (logits / cap).atanh() if cap else logits) / product

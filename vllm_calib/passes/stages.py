@@ -4,6 +4,7 @@ It loads each stage, and checks that the stage reads the hidden states that the 
 The caller passes the prompts through, and stores what it needs before it asks for the next stage.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -22,24 +23,35 @@ from vllm_calib.worker import calls
 
 
 def each_stage(
-    feed: Feed, stages: Stages, spool: Spool, shows_progress: bool, checksum: int = 0
+    feed: Feed,
+    stages: Stages,
+    spool: Spool,
+    shows_progress: bool,
+    checksum: int = 0,
+    save_seconds: float = 0,
 ) -> Iterator["LoadedStage"]:
     """Load each stage in turn, and yield it.
 
-    `checksum` is that of the hidden states which a resumed job begins with.
+    `checksum` is that of the hidden states which a resumed job begins with. A device that keeps
+    them saves them to the disk only about every `save_seconds`.
     """
     lengths, total = [len(prompt.ids) for prompt in spool], spool.tokens * stages.count
+    saved_file, unsaved_seconds, last_seconds = None, 0.0, 0.0
     with tqdm(total=total, unit="tok", smoothing=0, disable=not shows_progress) as bar:
         for index in range(stages.count):
-            stage = LoadedStage(feed, stages, index, spool, checksum, bar)
+            began, stage = time.monotonic(), LoadedStage(feed, stages, index, spool, checksum, bar)
+            stage.is_saved |= not stages.on_device or unsaved_seconds + last_seconds >= save_seconds
             bar.set_description(stage.label)
             # The other replicas go on without one that is lost.
             with told_as(f"cannot load {stage.label.lower()}"), suppress(ReplicaLostError):
-                if not all(feed.workers.call(calls.OpenStage(index, lengths))):
+                if not all(feed.workers.call(calls.OpenStage(index, lengths, stage.is_saved))):
                     raise ResumeError(f"{stage.input_file} is damaged: it is missing or cut short")
             yield stage
-            checksum = stage.output_checksum
-            stage.input_file.unlink(missing_ok=True)
+            checksum, saved_file = stage.output_checksum, saved_file or stage.input_file
+            unsaved_seconds += (last_seconds := time.monotonic() - began)
+            if stage.is_saved:
+                saved_file.unlink(missing_ok=True)
+                saved_file, unsaved_seconds = None, 0
 
 
 class LoadedStage:
@@ -49,6 +61,8 @@ class LoadedStage:
         self.feed, self.spool, self.input_checksum, self.bar = feed, spool, input_checksum, bar
         self.layers, self.label = stages.layers(index), stages.label(index)
         self.is_last = index == stages.count - 1
+        self.is_saved = self.is_last
+        """Whether a job could resume after this stage."""
         self.input_file = Path(stages.folder, hidden_name(self.layers.start))
 
     def pass_prompts(self) -> None:

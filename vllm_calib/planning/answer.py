@@ -111,7 +111,7 @@ def _of_compress(
 ) -> tuple[dict[str, Any], Streamed | None, list[Verdict]]:
     # These import torch, which takes longer than the whole plan of a run.
     from vllm_calib.planning.compression import plan_job, plan_results, refuse_engine_args
-    from vllm_calib.pruning.choosing import check_tokens
+    from vllm_calib.pruning.choosing import check_tokens, expert_count
 
     recipe, pruning, config = asked.recipe, asked.pruning, setup.shape.config
     refuse_engine_args(setup.given)
@@ -125,10 +125,10 @@ def _of_compress(
         results.append(result.layout | {"serving": serving._asdict()})
 
     figures = _figures(job.setup, job.streamed)
-    experts = (layer.experts for layer in Shape(planned.config).layers if layer.experts)
     figures |= {
         "scheme": recipe and ",".join(recipe.schemes),
-        "experts_kept": next(experts).number if pruning else None,
+        "experts_kept": expert_count(planned.config) if pruning else None,
+        "may_keep_fewer": bool(pruning and pruning.is_auto),
         "result_bytes": planned.file_bytes,
         "results": results,
         "passes": job.passes,

@@ -20,8 +20,9 @@ from vllm_calib.checkpoint.quantized.expand import Expansion
 from vllm_calib.config.options import Options
 from vllm_calib.config.recipe import Recipe, is_gguf_scheme
 from vllm_calib.config.settings import Settings
+from vllm_calib.config.sizes import fitted_size
 from vllm_calib.config.streaming import StreamLayers
-from vllm_calib.errors import CalibError
+from vllm_calib.errors import CalibError, TooSmallError
 from vllm_calib.models.config import Quantization, stored_dtype
 from vllm_calib.models.shape import Shape
 from vllm_calib.planning import verdict
@@ -31,7 +32,7 @@ from vllm_calib.planning.runs import plan_run, run_settings
 from vllm_calib.planning.serving import Serving, plan_llama_cpp, plan_serving
 from vllm_calib.planning.setup import Device, Setup
 from vllm_calib.planning.stages import Streamed, for_solving
-from vllm_calib.pruning.choosing import Pruning, plan_pruning, statistics_for
+from vllm_calib.pruning.choosing import Pruning, plan_pruning, prunings_to_try, statistics_for
 from vllm_calib.quantization.matrices import Matrices
 from vllm_calib.writers.compressed_tensors import HEADER_BYTES, planned_sizes
 from vllm_calib.writers.gguf.checkout import find_checkout
@@ -53,6 +54,8 @@ class PlannedResult:
     """What is known of it before the job. Its scheme is None if the model is only pruned."""
     served_bytes: int
     """Those of its bytes that a server loads: all but the draft layers."""
+    predicted_kl: float | None = None
+    """That of quantization/fitting.py, if the result is fitted to a size."""
 
     @property
     def file_bytes(self) -> int:
@@ -122,6 +125,27 @@ def plan_results(
         return finish(running_dtype)
 
 
+def plans_that_fit(
+    model: str,
+    config: dict[str, Any],
+    engine_args: dict[str, Any],
+    recipe: Recipe | None,
+    auto: Pruning,
+    running_dtype: str,
+) -> Iterator[tuple[Pruning | None, PlannedResults]]:
+    """Plan each pruning among which `--prune auto` chooses, least first. At least one must fit."""
+    if recipe is None or len(recipe.schemes) > 1 or fitted_size(recipe.schemes[0]) is None:
+        raise CalibError("--prune auto needs one scheme and one --size, for which it chooses")
+    every, has_fitted = [None, *prunings_to_try(config, auto)], False
+    for pruning in every:
+        try:
+            yield pruning, plan_results(model, config, engine_args, recipe, pruning, running_dtype)
+            has_fitted = True
+        except TooSmallError as error:
+            if pruning is every[-1] and not has_fitted:
+                raise TooSmallError(f"{error}, with more than `auto` removes") from error
+
+
 @contextmanager
 def planning_results(
     model: str,
@@ -137,6 +161,10 @@ def planning_results(
     llama.cpp's converter works meanwhile. With `reads_weights` it also makes the files' small
     tensors if it can, which spares the job a second run of it.
     """
+    if pruning and pruning.is_auto:  # until its run has chosen, it is planned with the least
+        given = model, config, engine_args, recipe, pruning
+        yield lambda running_dtype: next(plans_that_fit(*given, running_dtype))[1]
+        return
     if recipe and recipe.vllm_schemes:
         abilities.require("compress", config, has_experts=True)
     elif recipe:
@@ -163,10 +191,14 @@ def planning_results(
         gguf = GgufPlan.of(name, wait(), matrices, expansion) if wait else None
         for scheme in recipe.gguf_schemes:
             if gguf is None:
-                layout = estimate_result(name, matrices, expansion.headers, recipe, scheme)
+                layout, kl = (
+                    estimate_result(name, matrices, expansion.headers, recipe, scheme),
+                    None,
+                )
             else:
-                layout = gguf.describe(recipe, gguf.lay_out(scheme, gguf.allocate(recipe, scheme)))
-            results[scheme] = PlannedResult(layout, layout["file_bytes"])
+                types, kl = gguf.allocate(recipe, scheme)
+                layout = gguf.describe(recipe, gguf.lay_out(scheme, types))
+            results[scheme] = PlannedResult(layout, layout["file_bytes"], kl)
         in_order = [results[scheme] for scheme in recipe.schemes]
         return PlannedResults(pruned_config, in_order, is_estimate, gguf, converter)
 
@@ -188,11 +220,10 @@ def planning_results(
 def _for_vllm(
     matrices: Matrices, expansion: Expansion, recipe: Recipe, scheme: str
 ) -> PlannedResult:
-    sizes = planned_sizes(
-        allocation := allocate_for_vllm(matrices, recipe, scheme, expansion.dtype)
-    )
+    allocation, kl = allocate_for_vllm(matrices, recipe, scheme, expansion.dtype)
+    sizes = planned_sizes(allocation)
     served = sum(size for name, size in sizes.items() if not matrices.catalog.is_for_drafts(name))
-    return PlannedResult(layout_of(allocation, recipe, sum(sizes.values())), served)
+    return PlannedResult(layout_of(allocation, recipe, sum(sizes.values())), served, kl)
 
 
 def _files_here(model: str, engine_args: dict[str, Any]) -> tuple[Path, Origin | None]:

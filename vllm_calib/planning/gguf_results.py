@@ -50,9 +50,10 @@ class GgufPlan:
             )
         return cls(name, conversion, matrices, listed)
 
-    def allocate(self, recipe: Recipe, scheme: str) -> TensorTypes:
+    def allocate(self, recipe: Recipe, scheme: str) -> tuple[TensorTypes, float | None]:
+        """Choose the types. For a scheme that is fitted to a size, also predict their KL."""
         if fitted_size(scheme) is None:
-            return allocate_types(self.listed, self.matrices, recipe, scheme)
+            return allocate_types(self.listed, self.matrices, recipe, scheme), None
         largest = allocate_types(self.listed, self.matrices, recipe, "q8_0")
         others = self.lay_out(scheme, largest).file_bytes - _bytes_of(self.listed, largest)
         padding = GGUF_DEFAULT_ALIGNMENT * len(self.listed)
@@ -74,7 +75,7 @@ def estimate_result(
     name: str, matrices: Matrices, headers: Mapping[str, Header], recipe: Recipe, scheme: str
 ) -> dict[str, Any]:
     """Describe a result from a config alone, without the converter and so without a tokenizer."""
-    if recipe.tensor_types:
+    if recipe.gguf_types:
         raise CalibError("--tensor-type needs the model's tensors, and this is only its config")
     is_router = {key: matrices.catalog.family.unquantized.fullmatch(key[:-7]) for key in headers}
     routers = {key for key in headers if is_router[key] and "kv_b_proj" not in key}
@@ -84,7 +85,7 @@ def estimate_result(
         types = allocate_types(listed, matrices, recipe, scheme)
         wanted = wanted_types(listed, matrices, recipe, scheme)
     else:
-        types = wanted = fit_types(listed, matrices, recipe, scheme, 4 * others)
+        types = wanted = fit_types(listed, matrices, recipe, scheme, 4 * others)[0]
     size = 4 * others + _bytes_of(listed, types)
     layout = layout_of(scheme, listed, types, wanted, others, {name: size})
     return layout | {"files": [], "tensor_types": {}}

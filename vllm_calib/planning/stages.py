@@ -28,8 +28,8 @@ CPU_SHARE = 0.6
 """Of the free memory, for the CPU engine. The rest is for the driver and the system's cache."""
 LOADING = 0.35
 """Of a layer's weights: copies that are made while it loads."""
-TRANSFORMERS_LOADING = 1.7
-"""The same where Transformers stacks the experts, and then joins their gates and ups."""
+TRANSFORMERS_LOADING = 1.0
+"""The same where Transformers transposes or splits the checkpoint's tensors."""
 CONFLICTS = {
     "enable_eplb": "--enable-eplb",
     "cpu_offload_gb": "--cpu-offload-gb",
@@ -223,6 +223,7 @@ def _streamed(
     budget = round(device.free * CPU_SHARE) // workers_of(setup.given)
     if device.is_gpu:
         budget = round(min(device.total * setup.utilization, device.free)) - CUDA_CONTEXT
+        budget -= CUDA_CONTEXT * (solves and not setup.on_transformers)  # the check's own
     outside, everything = Worker(setup, 0, range(0)), Worker(setup, 0)
     layers = [Worker(setup, 0, range(index, index + 1)) for index in indices]
     weights = [layer.weights() - outside.weights() for layer in layers]
@@ -252,11 +253,15 @@ def _streamed(
 
     asked = int(setup.settings.options.input_cov_gib * GIB * any(covariances))
     room, fault = budget - outside.weights() - working, None
+    hidden_bytes = _hidden_bytes(setup, tokens)
     if each is None:
-        spans = split_evenly(costs, max(room, *costs))
+        # Shorter stages cost the solver less time than hidden states on the disk would.
+        keeps_hidden = solves and device.is_gpu and max(costs) + hidden_bytes <= room
+        most = max(room - hidden_bytes * keeps_hidden, *costs)
+        spans = split_evenly(costs, most)
         if solves:
             limits = split_evenly([1] * len(layers), solver.STAGE_LAYERS if on_device else 1)
-            if max(sum(costs[span]) for span in limits) <= max(room, *costs):
+            if max(sum(costs[span]) for span in limits) <= most:
                 spans = limits
         if asked:
             spans = max(spans, split_evenly(covariances, max(asked, *covariances)), key=len)
@@ -279,10 +284,7 @@ def _streamed(
         fault = (
             f"the experts' inputs take {size_text(max(inputs))} a layer, which no memory here holds"
         )
-    width = setup.shape.hidden * (1 if adds_residual(setup.shape) else 2)
-    if setup.on_transformers:
-        width = setup.shape.hidden * on_transformers.streams(setup.shape)
-    hidden_bytes, place = tokens * width * setup.value_bytes, HiddenPlace.DISK
+    place = HiddenPlace.DISK
     if device.is_gpu and hidden_bytes <= room - max(sizes):
         place, spare = HiddenPlace.DEVICE, spare - hidden_bytes
     elif 2 * hidden_bytes <= psutil.virtual_memory().available * (
@@ -301,6 +303,13 @@ def _streamed(
     return Streamed(
         why, setup, bounds, memory, max(spare, 0), cache_bytes, *hidden, quantization, *for_solver
     )
+
+
+def _hidden_bytes(setup: Setup, tokens: int) -> int:
+    streams = 1 if adds_residual(setup.shape) else 2
+    if setup.on_transformers:
+        streams = on_transformers.streams(setup.shape)
+    return tokens * streams * setup.shape.hidden * setup.value_bytes
 
 
 def _working_on_transformers(setup: Setup, room: int, layer_bytes: int) -> int:

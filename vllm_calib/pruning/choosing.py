@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from vllm_calib.version import VERSION
 
 Kept = dict[int, list[int]]
 """The experts that stay, by layer."""
+AUTO = "auto"
+AUTO_RATIOS = [step / 16 for step in range(1, 9)]
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,11 @@ class Pruning:
     """What the command calls the ratio."""
     multiple: int | None = None
     """A multiple to round the count to, in place of the usual one."""
+    is_auto: bool = False
+    """Whether the count is still to be chosen, for a size."""
 
     def __post_init__(self) -> None:
-        if (self.ratio is None) == (self.keep is None):
+        if (self.ratio is not None) + (self.keep is not None) + self.is_auto != 1:
             raise CalibError(f"give either {self.flag} or --keep")
         if self.ratio is not None and not 0 < self.ratio < 1:
             hint = (
@@ -58,7 +63,7 @@ class Pruning:
     @classmethod
     def of(
         cls,
-        prune: float | None,
+        prune: float | str | None,
         keep: int | None,
         by: str | None,
         domain_weights: Mapping[str, float] | None,
@@ -69,7 +74,13 @@ class Pruning:
             if by or domain_weights:
                 raise CalibError("--by and --domain-weight need --prune or --keep")
             return None
-        return cls(prune, by, dict(domain_weights or {}), seed=seed, keep=keep, flag="--prune")
+        if isinstance(prune, str) and prune != AUTO:
+            raise CalibError(f"--prune takes a share, such as 0.25, or {AUTO}, not {prune!r}")
+        ratio, weights = None if isinstance(prune, str) else prune, dict(domain_weights or {})
+        return cls(ratio, by, weights, seed=seed, keep=keep, flag="--prune", is_auto=prune == AUTO)
+
+    def keeping(self, count: int) -> "Pruning":
+        return replace(self, ratio=None, keep=count, is_auto=False)
 
     @property
     def asked(self) -> str:
@@ -103,6 +114,21 @@ def plan_pruning(config: dict[str, Any], how: Pruning) -> tuple[dict[str, Any], 
     count, _ = _kept_count(config, shape.family.moe, experts.number, experts.top_k, how)
     kept = {index: list(range(count)) for index, layer in enumerate(shape.layers) if layer.experts}
     return _pruned_config(config, shape.family, count)[0], kept
+
+
+def prunings_to_try(config: dict[str, Any], auto: Pruning) -> list[Pruning]:
+    """List the counts that `--prune auto` may keep, most first, as far as the router allows."""
+    shape, counts = Shape(config), set()
+    abilities.require("prune", config, shape.has_experts)
+    for ratio in AUTO_RATIOS:
+        with suppress(CalibError):
+            _, kept = plan_pruning(config, replace(auto, ratio=ratio, is_auto=False))
+            counts.update(map(len, kept.values()))
+    return [auto.keeping(count) for count in sorted(counts, reverse=True)]
+
+
+def expert_count(config: dict[str, Any]) -> int:
+    return next(layer.experts.number for layer in Shape(config).layers if layer.experts)
 
 
 def _pruned_config(

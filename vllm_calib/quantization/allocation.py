@@ -10,12 +10,14 @@ from vllm_calib.config.recipe import Recipe
 from vllm_calib.errors import CalibError
 from vllm_calib.models.config import Config
 from vllm_calib.quantization.formats import Format, format_class
+from vllm_calib.quantization.formats.integers import BY_BITS
 from vllm_calib.quantization.matrices import DOWN, GATE_UP, FusedMatrix, Matrices
 
 SPLIT_BY_INPUTS = ("o_proj", "out_proj", "down_proj")
 """Tensor parallelism divides the inputs of these modules, and the outputs of most others."""
 UNSPLIT = ("fused_qkv_a_proj", "kv_a_proj_with_mqa", "_latent_proj")
 USUAL_GPU_COUNTS = (1, 2, 4, 8, 16)
+UNQUANTIZED_BITS = 16
 
 GroupSizes = dict[int, dict[str, int | None]]
 """The group size of each quantized matrix, by layer and module. Any other matrix is spared."""
@@ -29,16 +31,19 @@ class Allocation:
     scheme: str
     dtype: torch.dtype
     group_sizes: GroupSizes
-    eight_bit: dict[int, list[str]] = field(default_factory=dict)
-    """For `mixed`: by layer, the modules that have 8 bits in place of 4."""
+    other_bits: dict[int, dict[str, int]] = field(default_factory=dict)
+    """For `mixed`: by layer and module, any bits in place of 4. With 16 a matrix is spared."""
 
     def format_of(self, matrix: FusedMatrix) -> Format | None:
         """Give a matrix's format, or None if it is spared."""
         sizes = self.group_sizes.get(matrix.layer, {})
-        if matrix.module not in sizes:
+        if matrix.module not in sizes or (bits := self.other_bits_of(matrix)) == UNQUANTIZED_BITS:
             return None
-        is_wide = matrix.module in self.eight_bit.get(matrix.layer, ())
-        return format_class("w8a16" if is_wide else self.scheme)(sizes[matrix.module], self.dtype)
+        kind = BY_BITS[bits] if bits else format_class(self.scheme)
+        return kind(sizes[matrix.module], self.dtype)
+
+    def other_bits_of(self, matrix: FusedMatrix) -> int | None:
+        return self.other_bits.get(matrix.layer, {}).get(matrix.module)
 
     def quantized(self) -> Iterator[tuple[FusedMatrix, Format]]:
         return ((matrix, format) for matrix in self.matrices if (format := self.format_of(matrix)))
@@ -64,7 +69,7 @@ class Allocation:
             for gpus in sorted({*USUAL_GPU_COUNTS, asked})
             if _heads_divide(self.matrices, gpus)
             and all(
-                _fits(
+                fits(
                     self.matrices,
                     matrix,
                     format,
@@ -91,7 +96,7 @@ def allocate(matrices: Matrices, recipe: Recipe, scheme: str, dtype: torch.dtype
     group_sizes: GroupSizes = {}
     for matrix in wanted:
         for format in formats[formats.index(main) :]:
-            if matrix.is_expert or _fits(matrices, matrix, format, gpus):
+            if matrix.is_expert or fits(matrices, matrix, format, gpus):
                 group_sizes.setdefault(matrix.layer, {})[matrix.module] = format.group_size
                 break
     if not group_sizes:
@@ -105,7 +110,7 @@ def is_spared_by(recipe: Recipe, matrices: Matrices, matrix: FusedMatrix) -> boo
         return True
     layer = matrices.layers[matrix.layer]
     together = [layer[GATE_UP], layer[DOWN]] if matrix.is_expert else [matrix]
-    return any(_matches(pattern, each) for pattern in recipe.ignore for each in together)
+    return any(matches(pattern, each) for pattern in recipe.ignore for each in together)
 
 
 def is_known_to_load(matrices: Matrices, matrix: FusedMatrix) -> bool:
@@ -115,13 +120,13 @@ def is_known_to_load(matrices: Matrices, matrix: FusedMatrix) -> bool:
     )
 
 
-def _matches(pattern: str, matrix: FusedMatrix) -> bool:
+def matches(pattern: str, matrix: FusedMatrix) -> bool:
     return any(re.search(pattern, name.removesuffix(".weight")) for name in matrix.names)
 
 
 def require_matches(patterns: Sequence[str], matrices: Matrices) -> None:
     for pattern in patterns:
-        if not any(_matches(pattern, matrix) for matrix in matrices):
+        if not any(matches(pattern, matrix) for matrix in matrices):
             raise CalibError(f"--ignore {pattern!r} matches no matrix that would be quantized")
 
 
@@ -145,10 +150,10 @@ def _format_for_experts(
     """If no format lets the GPUs divide each expert, expert parallelism keeps them whole."""
     for parts in gpus, 1:
         for format in formats:
-            if all(_fits(matrices, matrix, format, parts) for matrix in experts):
+            if all(fits(matrices, matrix, format, parts) for matrix in experts):
                 return format
     format = formats[-1]
-    unfit = next(matrix for matrix in experts if not _fits(matrices, matrix, format, 1))
+    unfit = next(matrix for matrix in experts if not fits(matrices, matrix, format, 1))
     down = matrices.layers[unfit.layer][DOWN]
     raise CalibError(
         f"vLLM's kernels do not take {down.names[0]}, with {down.inputs} inputs and "
@@ -162,7 +167,7 @@ def _format_for_most(
 ) -> Format:
     """Take the largest group that suits at least half of the weights that any group suits."""
     counts = [
-        sum(matrix.weight_count for matrix in wanted if _fits(matrices, matrix, format, gpus))
+        sum(matrix.weight_count for matrix in wanted if fits(matrices, matrix, format, gpus))
         for format in formats
     ]
     return next(f for f, count in zip(formats, counts, strict=True) if 2 * count >= counts[-1])
@@ -175,7 +180,7 @@ def _heads_divide(matrices: Matrices, gpus: int) -> bool:
     return config.heads % gpus == 0 and (cache_heads % gpus == 0 or gpus % cache_heads == 0)
 
 
-def _fits(matrices: Matrices, matrix: FusedMatrix, format: Format, gpus: int) -> bool:
+def fits(matrices: Matrices, matrix: FusedMatrix, format: Format, gpus: int) -> bool:
     """Tell whether the kernels take each GPU's part of a matrix."""
     if matrix.is_expert:
         down = matrices.layers[matrix.layer][DOWN]

@@ -24,6 +24,8 @@ ERRORS = {
     "q8_0": 0.000023,
 }
 """Of llama.cpp's types. Q2_K, Q3_K and Q4_0 lose to one of these that is no larger."""
+INTEGER_ERRORS = {2: 0.136, 3: 0.036, 4: 0.0094, 8: 0.000042, 16: 0}
+"""Of vLLM's integers in groups of 128, by their bits."""
 SENSITIVITIES = {"q": 0.064, "k": 0.04, "v": 0.35, "o": 0.077, "mlp": 0.17}
 """`mlp` is for the gate, the up or the down of all a layer's experts, which are alike."""
 HEAD, EMBEDDING = 4.4, 5.8

@@ -24,7 +24,7 @@ from vllm_calib.system.atomic import (
     writing,
 )
 
-VERSION = 2
+VERSION = 3
 IN_PLACE = ".gguf"
 """The suffix of the files that have their full size from the start, and grow layer by layer."""
 GGUF_FOLDER = "gguf"
@@ -60,7 +60,7 @@ class ResultState(Struct):
     layers: dict[int, LayerResult] = {}
     tensor_types: dict[str, str] | None = None
     """Its allocation, as GGUF: the type of each matrix, by its name there."""
-    eight_bit: dict[int, list[str]] = {}
+    other_bits: dict[int, dict[str, int]] = {}
     """The rest of its allocation, if it is `mixed`."""
 
 
@@ -91,6 +91,8 @@ class DraftState(Struct):
     filled: list[Filled] = []
     gguf_name: str | None = None
     """The model's name in the GGUF files, which must stay if its folder is renamed."""
+    chosen_keep: int | None = None
+    """How many experts `--prune auto` chose to keep, which may be all."""
     version: int = VERSION
 
     @property
@@ -109,7 +111,15 @@ def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
     settings = {renamed.get(name, name): value for name, value in stored["settings"].items()}
     results = {settings["--scheme"]: {"group_sizes": None, "layers": stored["layers"]}}
     changes = {"settings": settings | {"--serve-gpus": 1}, "results": results}
-    return stored | changes | {"expert_multiple": 4, "version": VERSION}
+    return stored | changes | {"expert_multiple": 4, "version": 2}
+
+
+def _from_version_2(stored: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 had no other bits than 8."""
+    for result in stored["results"].values():
+        layers = result.pop("eight_bit", {}).items()
+        result["other_bits"] = {layer: dict.fromkeys(modules, 8) for layer, modules in layers}
+    return stored | {"version": VERSION}
 
 
 @dataclass(frozen=True)
@@ -189,6 +199,7 @@ class Draft:
             if stored["version"] > VERSION:
                 raise CalibError(f"a later release began {self.folder}: upgrade vllm-calib")
             stored = _from_version_1(stored) if stored["version"] == 1 else stored
+            stored = _from_version_2(stored) if stored["version"] == 2 else stored
             state = msgspec.convert(stored, DraftState, str_keys=True)
         except (OSError, KeyError, TypeError, msgspec.DecodeError) as error:
             raise ResumeError(f"{self._state} is damaged: {one_line(error)}") from error

@@ -39,6 +39,8 @@ class Predictions:
     """It is a folder. Each prompt has a row for every token but its last."""
 
     folder: Path
+    held_head: Head | None = None
+    """A runner in this process hands its head over, and writes none."""
 
     def write_rows(self, first: int, rows: Tensor) -> None:
         content = rows.contiguous().cpu().view(torch.uint8).numpy()
@@ -58,5 +60,7 @@ class Predictions:
             )
 
     def read_head(self, device: torch.device) -> Head:
+        if self.held_head:
+            return self.held_head
         tensors = load_file(self.folder / HEAD, str(device))
         return Head(tensors["weight"], tensors["bias"], *tensors["numbers"].tolist())

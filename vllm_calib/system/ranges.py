@@ -9,7 +9,7 @@ from vllm_calib.system.atomic import writing
 
 def read_at(path: str | Path, start: int, into: memoryview) -> None:
     try:
-        with Path(path).open("rb") as file:
+        with open(path, "rb") as file:  # noqa: PTH123 - a small range is read faster than a Path is made
             file.seek(start)
             if file.readinto(into) != into.nbytes:
                 raise CalibError(f"{path} is cut short")

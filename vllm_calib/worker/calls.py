@@ -91,9 +91,11 @@ class OpenStage(RunnerCall[bool]):
     stage: int
     lengths: list[int]
     """Of each prompt, by its number."""
+    saves: bool
+    """Whether its output goes to the disk. Otherwise only the device keeps it."""
 
     def run(self, runner: Any) -> bool:
-        return runner.calib_stages.open(self.stage, self.lengths)
+        return runner.calib_stages.open(self.stage, self.lengths, self.saves)
 
 
 class Checksums(NamedTuple):
@@ -115,7 +117,7 @@ class ResultOrder(Struct):
     folder: str
     group_sizes: list[tuple[int, dict[str, int | None]]]
     """The items of its allocation. A message can have no numbers as keys."""
-    eight_bit: list[tuple[int, list[str]]]
+    other_bits: list[tuple[int, dict[str, int]]]
 
 
 class Gather(Call[None]):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from vllm_calib.checkpoint.catalog import Catalog
 from vllm_calib.checkpoint.quantized.schemes import TRANSFORMERS_GUARD
 from vllm_calib.quantization.allocation import Allocation, part_on_each
+from vllm_calib.quantization.formats.integers import Int3
 
 CURRENT_VLLM, PINNED_VLLM, TRANSFORMERS, SGLANG = "0.36", "0.21.0", "5.27", "1.0.1"
 """The releases that these rules were tested with. SGLang's source was only read."""
@@ -86,7 +87,13 @@ def loaders_of(allocation: Allocation, gpus: int) -> Loaders:
     if needs_padding and not pinned_obstacle:
         pinned_obstacle = "its kernels do not take the shapes of some matrices"
 
+    has_few_bits = any(isinstance(format, Int3) for _, format in quantized)
+    if has_few_bits:
+        pinned_obstacle = "it has no kernels for 2 or 3 bits"
+
     transformers_obstacle = _unread_experts(catalog, bool(expert_formats))
+    if has_few_bits:
+        transformers_obstacle = "is not tested on 2 or 3 bits"
     if expert_formats and main.has_global_scale:
         transformers_obstacle = "drops the global scales of experts"
     elif len(expert_formats) > 1 or any(matrix.is_expert for matrix in allocation.spared()):
@@ -107,7 +114,10 @@ def loaders_of(allocation: Allocation, gpus: int) -> Loaders:
             "Leave `VLLM_MARLIN_INPUT_DTYPE=int8` unset: some scales are negative, which older "
             "releases of vLLM get wrong in that mode."
         )
-    suits_sglang = catalog.family.suits_sglang and has_one_format and not needs_padding
+    if has_few_bits:
+        notes.append("Its weights of 2 or 3 bits need vLLM's Humming kernels, tested on Hopper.")
+    is_usual = has_one_format and not needs_padding and not has_few_bits
+    suits_sglang = catalog.family.suits_sglang and is_usual
     derived_name = catalog.family.name if catalog.family.is_derived else None
     obstacles = pinned_obstacle, transformers_obstacle
     return Loaders(tuple(flags), *obstacles, suits_sglang, tuple(notes), derived_name)

@@ -38,8 +38,9 @@ def layout_of(allocation: Allocation, recipe: Recipe, file_bytes: int) -> dict[s
         for outputs in matrix.parts[0].values()
     )
     all_weights = sum(math.prod(header.shape) for header in matrices.headers.values())
-    asked = {m.module for m in allocation.spared() if is_spared_by(recipe, matrices, m)}
-    others = [m for m in allocation.spared() if not is_spared_by(recipe, matrices, m)]
+    spared = [matrix for matrix in allocation.spared() if not allocation.other_bits_of(matrix)]
+    asked = {m.module for m in spared if is_spared_by(recipe, matrices, m)}
+    others = [m for m in spared if not is_spared_by(recipe, matrices, m)]
     is_derived = matrices.catalog.family.is_derived
     unproven = {m.module for m in others if is_derived and not is_known_to_load(matrices, m)}
     unfit = {m.module for m in others} - unproven
@@ -49,7 +50,7 @@ def layout_of(allocation: Allocation, recipe: Recipe, file_bytes: int) -> dict[s
         "other_group_sizes": {
             m.module: f.group_size for m, f in quantized if f.group_size != main.group_size
         },
-        **({"eight_bit": _eight_bit(allocation)} if fitted_size(allocation.scheme) else {}),
+        **({"other_bits": _other_bits(allocation)} if fitted_size(allocation.scheme) else {}),
         "file_bytes": file_bytes,
         "all_weights": all_weights,
         "file_bits_a_weight": round(8 * file_bytes / all_weights, 3),
@@ -66,13 +67,13 @@ def layout_of(allocation: Allocation, recipe: Recipe, file_bytes: int) -> dict[s
     }
 
 
-def _eight_bit(allocation: Allocation) -> dict[str, list[int]]:
-    """List the layers in which each module has 8 bits."""
-    layers: dict[str, list[int]] = {}
-    for layer, modules in sorted(allocation.eight_bit.items()):
-        for module in modules:
-            layers.setdefault(module, []).append(layer)
-    return layers
+def _other_bits(allocation: Allocation) -> dict[str, dict[str, list[int]]]:
+    """For each number of bits but 4, list the layers in which each module has it."""
+    layers: dict[int, dict[str, list[int]]] = {}
+    for layer, modules in sorted(allocation.other_bits.items()):
+        for module, bits in modules.items():
+            layers.setdefault(bits, {}).setdefault(module, []).append(layer)
+    return {str(bits): layers[bits] for bits in sorted(layers)}
 
 
 def _never_quantized(allocation: Allocation) -> list[str]:
@@ -136,8 +137,8 @@ def card_of(record: dict[str, Any], pruning: Card | None) -> Card:
         "Each layer's error": f"In `{RECORD}`",
     }
     made = f"with {format_class(scheme).description}"
-    if record.get("eight_bit"):
-        made, settings["8 bits"] = "with INT4 and INT8 weights", _eight_bit_phrase(record)
+    if other_bits := dict(_other_bits_phrases(record)):
+        made, settings = "with integer weights of mixed precision", settings | other_bits
     if pruning is None:
         return Card([scheme], made, settings, record["loaders"], "quantized")
     made, settings = f"{pruning.made}, and {made}", {**pruning.settings, **settings}
@@ -152,8 +153,7 @@ def layout_lines(layout: dict[str, Any]) -> Iterator[str]:
         f"  Quantized: {layout['quantized_weights']:,} weights ({share:.0%}), "
         f"at {layout['bits_a_weight']:.2f} bits a weight"
     )
-    if layout.get("eight_bit"):
-        yield f"  8 bits: {_eight_bit_phrase(layout)}"
+    yield from (f"  {bits}: {modules}" for bits, modules in _other_bits_phrases(layout))
     yield from (f"  {words}: {', '.join(names)}" for words, names in _unquantized(layout))
     yield f"  Tensor-parallel sizes: {_parallel_sizes(layout)}"
 
@@ -181,9 +181,10 @@ def size_phrase(layout: dict[str, Any]) -> str:
     return f"{size_text(layout['file_bytes'])}, or {layout['file_bits_a_weight']:.2f} bits a weight"
 
 
-def _eight_bit_phrase(layout: dict[str, Any]) -> str:
-    counts = {module: len(layers) for module, layers in layout["eight_bit"].items()}
-    return ", ".join(f"{module} in {n} layer{'s' * (n > 1)}" for module, n in counts.items())
+def _other_bits_phrases(layout: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for bits, modules in layout.get("other_bits", {}).items():
+        counts = ((module, len(layers)) for module, layers in modules.items())
+        yield f"{bits} bits", ", ".join(f"{name} in {n} layer{'s' * (n > 1)}" for name, n in counts)
 
 
 def _groups(layout: dict[str, Any]) -> str:

@@ -13,10 +13,9 @@ from helpers.model_outputs import tensors_of
 
 
 def nearest_level(x, number_format):
-    if number_format == "int4":
-        return np.clip(np.round(x), -8, 7)
-    if number_format == "int8":
-        return np.clip(np.round(x), -128, 127)
+    if number_format.startswith("int"):
+        half = 2 ** (int(number_format[3:]) - 1)
+        return np.clip(np.round(x), -half, half - 1)
     kind = {"e2m1": ml_dtypes.float4_e2m1fn, "e4m3": ml_dtypes.float8_e4m3fn}[number_format]
     largest = float(ml_dtypes.finfo(kind).max)
     return np.clip(x, -largest, largest).astype(kind).astype(np.float64)
@@ -37,6 +36,12 @@ def gptq(weight, covariance, tokens, scales, number_format, is_expert=False):
     return weight[:, np.argsort(order)]
 
 
+def three_bit_codes(words):
+    """They lie without gaps, which only compressed-tensors' later releases know."""
+    bits = np.unpackbits(words.contiguous().numpy().view(np.uint8), -1, bitorder="little")
+    return torch.tensor(bits.reshape(*words.shape[:-1], -1, 3) @ np.array([1, 2, 4]))
+
+
 def expanded_tensors(folder):
     from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
     from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
@@ -50,7 +55,10 @@ def expanded_tensors(folder):
             levels = tensors[f"{module}weight"].float()
         elif packed.dtype == torch.int32:
             shape = tensors.pop(f"{module}weight_shape").tolist()
-            levels = unpack_from_int32(packed, 32 * packed.shape[1] // shape[1], shape)
+            bits = 32 * packed.shape[1] // shape[1]
+            levels = (
+                three_bit_codes(packed) - 4 if bits == 3 else unpack_from_int32(packed, bits, shape)
+            )
         else:
             levels = unpack_fp4_from_uint8(packed, len(packed), 2 * packed.shape[1], torch.float32)
             scales = scales / tensors.pop(f"{module}weight_global_scale")
@@ -75,7 +83,7 @@ def matrices_by_expert(name, stack, family):
     block = block if block.endswith(".experts") else f"{block}.experts"
     parts = {
         "gate_up_proj": ["gate_proj", "up_proj"],
-        "down_proj": ["down_proj"],
+        **{name: [name] for name in ("gate_proj", "up_proj", "down_proj")},
         "input_linear": ["gate_proj", "up_proj"],
         "output_linear": ["down_proj"],
     }[leaf]

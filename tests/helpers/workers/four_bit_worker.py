@@ -67,8 +67,8 @@ def _expanded(module, start, inputs, global_scales):
     if getattr(getattr(module, f"{start}weight_packed"), "is_transposed", False):
         packed, scales = packed.mT, scales.mT
     bits = 8 * packed.itemsize * packed.shape[-1] // inputs
-    shifts = torch.arange(0, 8 * packed.itemsize, bits)
-    codes = (packed.long()[..., None] >> shifts & (1 << bits) - 1).flatten(-2)
+    each_bit = (packed.long()[..., None] >> torch.arange(8 * packed.itemsize) & 1).flatten(-2)
+    codes = (each_bit.unflatten(-1, (-1, bits)) << torch.arange(bits)).sum(-1)
     for name in global_scales & found.keys():
         each = found[name].reshape(len(packed) if start else 1, -1)
         assert (each == each[:, :1]).all() and (each > 0).all(), f"{name} is {each}"

@@ -4,15 +4,16 @@ All of the checkpoint is recognized first, from its config and its headers. So n
 ever taken for a weight, and what we cannot read is refused before any work is done.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vllm_calib.checkpoint.headers import Header
-from vllm_calib.checkpoint.quantized.layouts import LAYOUTS, WeightLayout
+from vllm_calib.checkpoint.quantized.layouts import LAYOUTS, PartTensors, WeightLayout
 from vllm_calib.checkpoint.quantized.schemes import schemes_of
 from vllm_calib.errors import CalibError
 
@@ -28,6 +29,9 @@ OF_ACTIVATIONS = {
     "q_zero_point",
 }
 """These are dropped: activations and the KV cache are not rounded in an expanded model."""
+CHECKED_PARTS = {"weight_zero_point", "weight_g_idx", "qzeros", "g_idx", "blocks"}
+"""A matrix with one of these is dequantized alone, since its layout looks at the values."""
+TOGETHER_WEIGHTS = 1 << 24
 TABLE = "tid2eid"
 """Integers that are no codes: each token's experts, in DeepSeek-V4's first layers."""
 
@@ -92,20 +96,46 @@ class Expansion:
     def expand(
         self, tensors: Iterable[tuple[str, Tensor]], device: torch.device
     ) -> Iterator[tuple[str, Tensor]]:
-        """Give each matrix once all its parts have come, and any plain tensor as it is."""
+        """Give any plain tensor as it is, and each matrix some time after all its parts have come.
+
+        Small matrices that are alike wait for each other, and are dequantized together.
+        """
         waiting = defaultdict[str, dict[str, Tensor]](dict)
+        alike = defaultdict[Any, dict[str, PartTensors]](dict)
         for name, tensor in tensors:
             if (matrix := self.matrices.get(name)) is None:
                 yield from [] if name in self.dropped else [(name, tensor)]
                 continue
             waiting[matrix.name][self.parts[name]] = tensor.to(device)
             if len(waiting[matrix.name]) == matrix.parts:
-                try:
-                    weight = matrix.layout.dequantize(waiting.pop(matrix.name)).to(self.dtype)
-                except CalibError as error:
-                    raise CalibError(f"{matrix.name} cannot be expanded: {error}") from error
-                yield matrix.name, weight
-                del weight
+                parts = waiting.pop(matrix.name)
+                kinds = frozenset((part, x.dtype, x.shape) for part, x in parts.items())
+                group = alike[key := (matrix.layout, tuple(matrix.shape), kinds)]
+                group[matrix.name] = parts
+                is_full = (len(group) + 1) * math.prod(matrix.shape) > TOGETHER_WEIGHTS
+                if is_full or not CHECKED_PARTS.isdisjoint(parts):
+                    yield from self._dequantize(*key[:2], alike.pop(key))
+                del group, parts
+        while alike:
+            (layout, shape, _), group = alike.popitem()
+            yield from self._dequantize(layout, shape, group)
+
+    def _dequantize(
+        self, layout: WeightLayout, shape: Sequence[int], group: Mapping[str, PartTensors]
+    ) -> Iterator[tuple[str, Tensor]]:
+        def dequantize(parts: PartTensors) -> Tensor:
+            # The stored shape is known already, and to read it from a GPU would wait for that.
+            known = {"weight_shape": torch.tensor(shape, device="cpu")}
+            return layout.dequantize({**parts, **known}).to(self.dtype)
+
+        (name, first), *others = group.items()
+        if others:
+            stacks = {part: torch.stack([each[part] for each in group.values()]) for part in first}
+            return zip(group, torch.vmap(dequantize)(stacks), strict=True)
+        try:
+            return iter([(name, dequantize(first))])
+        except CalibError as error:
+            raise CalibError(f"{name} cannot be expanded: {error}") from error
 
     def _recognize(self, module: str, parts: Mapping[str, Header]) -> QuantizedMatrix:
         for layout in self.layouts:

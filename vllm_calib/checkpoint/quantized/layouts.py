@@ -106,7 +106,7 @@ class Bytes(WeightLayout):
 
 
 class PackedIntegers(WeightLayout):
-    """Stores compressed-tensors' INT4 and INT8, several to a 32-bit word."""
+    """Stores compressed-tensors' integers of 2 to 8 bits, without gaps, in 32-bit words."""
 
     codes = "weight_packed"
 
@@ -121,7 +121,7 @@ class PackedIntegers(WeightLayout):
         (rows, columns), each = size, 32 // self.scheme.bits
         down, across = self._blocks(rows, columns)
         parts = {
-            "weight_packed": Part([torch.int32], [(rows, -(-columns // each))]),
+            "weight_packed": Part([torch.int32], [(rows, -(-columns * self.scheme.bits // 32))]),
             "weight_shape": Part([torch.int64, torch.int32], [size, (2,)]),
             "weight_scale": Part(FLOATS, self._scale_shapes(rows, columns)),
             "weight_g_idx": Part([torch.int32], [(columns,)], not self.scheme.is_reordered),
@@ -259,7 +259,7 @@ class DeepseekFp4(Mxfp4):
         return super().parts(*size) | {self.codes: pairs}
 
     def dequantize(self, parts: PartTensors) -> Tensor:
-        return super().dequantize({**parts, self.codes: parts[self.codes].view(torch.uint8)})
+        return super().dequantize({**parts, self.codes: parts[self.codes].to(torch.uint8)})
 
 
 class Mxfp8(WeightLayout):
@@ -315,6 +315,9 @@ LAYOUTS: dict[str, type[WeightLayout]] = {
 
 def _unpacked(words: Tensor, bits: int) -> Tensor:
     """Unpack along the last axis, from each word's lowest bits up."""
+    if bits == 3:  # of which some lie across two words
+        each = _unpacked(words, 1)
+        return each[..., :-2:3] | each[..., 1:-1:3] << 1 | each[..., 2::3] << 2
     shifts = torch.arange(0, 8 * words.itemsize, bits, dtype=words.dtype, device=words.device)
     return ((words[..., None] >> shifts) & ((1 << bits) - 1)).flatten(-2)
 
@@ -325,4 +328,6 @@ def _e2m1(codes: Tensor) -> Tensor:
 
 
 def _powers(exponents: Tensor) -> Tensor:
-    return torch.exp2(exponents.view(torch.uint8).float() - 127)
+    return (
+        torch.exp2(exponents.float() - 127) if exponents.dtype == torch.uint8 else exponents.float()
+    )

@@ -176,8 +176,8 @@ def _compressed_tensors(settings: ConfigSection) -> Iterator[Scheme]:
 
 def _compressed_weights(weights: ConfigSection) -> Iterator[Scheme]:
     kind = weights.choice("type", ["int", "float"], "int")
-    bits = weights.choice("num_bits", [4, 8], 8)
-    is_symmetric = weights.choice("symmetric", [True, kind == "float"], True)
+    bits = weights.choice("num_bits", [4, 8] if kind == "float" else [2, 3, 4, 8], 8)
+    is_symmetric = weights.choice("symmetric", [True, kind == "float" or bits < 4], True)
     order = weights.choice("actorder", [False, "static", "weight", True, "dynamic", "group"], False)
     is_reordered = order in (True, "dynamic", "group")
     usual = "group" if weights.take("group_size") else "tensor"

@@ -6,7 +6,6 @@ arrays of a fixed shape, since only those become vector instructions.
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import Any
 
 import numba
@@ -28,15 +27,11 @@ def run_on_tiles(loop: Callable[..., None], targets: Tensor, *others: Any) -> No
     given = [x.contiguous().numpy() if isinstance(x, Tensor) else x for x in (targets, *others)]
     tiles = np.mgrid[: len(targets), : targets.shape[2] : TILE].reshape(2, -1).T.copy()
     first, *rest = np.array_split(tiles, torch.get_num_threads())
-    running = [_pool().submit(loop, some, *given) for some in rest]
-    loop(first, *given)
-    for each in running:
-        each.result()
-
-
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(thread_name_prefix="calib-rounding")
+    with ThreadPoolExecutor(thread_name_prefix="calib-rounding") as pool:
+        running = [pool.submit(loop, some, *given) for some in rest]
+        loop(first, *given)
+        for each in running:
+            each.result()
 
 
 @inlined

@@ -5,12 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-LARGEST = {"int4": 7.0, "int8": 127.0, "e2m1": 6.0, "e4m3": 448.0}
+LARGEST = {"int2": 1.0, "int3": 3.0, "int4": 7.0, "int8": 127.0, "e2m1": 6.0, "e4m3": 448.0}
 
 
 @triton.jit
 def levels_kernel(x, FORMAT: tl.constexpr):  # type: ignore[no-untyped-def]
-    if FORMAT == "int4":
+    if FORMAT == "int2":
+        x, step = tl.clamp(x, -2.0, 1.0), 1.0
+    elif FORMAT == "int3":
+        x, step = tl.clamp(x, -4.0, 3.0), 1.0
+    elif FORMAT == "int4":
         x, step = tl.clamp(x, -8.0, 7.0), 1.0
     elif FORMAT == "int8":
         x, step = tl.clamp(x, -128.0, 127.0), 1.0

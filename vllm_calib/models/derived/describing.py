@@ -175,7 +175,7 @@ def _named_moe(moe: Moe, config: dict[str, Any], skeleton: Skeleton, filled: dic
     module = skeleton.modules[next(iter(skeleton.experts.values()))]
     first_parts = ("gate_proj", "up_proj") if module.has_gate else ("up_proj",)
     aliases, stacks, block, is_transposed = {}, {}, None, module.is_transposed
-    for rest, (keys, converter) in filled.items():
+    for rest, (keys, converter, _) in filled.items():
         leaf = keys[0].rpartition(".")[2]
         if not (skeleton.is_of_experts(keys[0]) and leaf.endswith("_proj")):
             continue

@@ -4,11 +4,18 @@ import re
 from typing import Any, NamedTuple
 
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
 
 from vllm_calib.models.derived.skeleton import Skeleton
 
 EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+STACKINGS = [(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]
 
 
 class Destination(NamedTuple):
@@ -16,6 +23,14 @@ class Destination(NamedTuple):
     """The model's tensors that it fills, or helps to fill. There are none for a spare tensor."""
     converter: Any = None
     """What stacks, joins or splits it on the way, if anything does."""
+    part: int = 0
+    """Its place among the converter's sources, as a gate comes before its up."""
+
+    @property
+    def only_stacks(self) -> bool:
+        """Tell whether the experts' matrices are just stacked, with their parts' rows joined."""
+        steps = self.converter.operations if self.converter else ()
+        return [(type(step), getattr(step, "dim", None)) for step in steps] in STACKINGS
 
 
 class TensorNames:
@@ -42,6 +57,5 @@ class TensorNames:
             return Destination((key,))
         converter = next(rule for rule in self.converters if pattern in rule.source_patterns)
         first = converter.target_patterns[0]
-        return Destination(
-            tuple(key.replace(first, target) for target in converter.target_patterns), converter
-        )
+        keys = tuple(key.replace(first, target) for target in converter.target_patterns)
+        return Destination(keys, converter, converter.source_patterns.index(pattern))

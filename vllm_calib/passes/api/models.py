@@ -28,7 +28,7 @@ def compress(
     *,
     scheme: str | Iterable[str] | None = None,
     size: str | Iterable[str] | None = None,
-    prune: float | None = None,
+    prune: float | str | None = None,
     keep: int | None = None,
     by: str | None = None,
     domain_weights: Mapping[str, float] | None = None,

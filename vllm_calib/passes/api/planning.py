@@ -37,7 +37,7 @@ def plan(
     llama_cpp: Place | None = None,
     serve_gpus: int | None = None,
     size: str | Iterable[str] | None = None,
-    prune: float | None = None,
+    prune: float | str | None = None,
     keep: int | None = None,
     by: str | None = None,
     domain_weights: Mapping[str, float] | None = None,

@@ -5,24 +5,29 @@ This comes after the results are published, so nothing that goes wrong here can 
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vllm_calib.checkpoint.runner_choice import choose_runner
 from vllm_calib.config.recipe import is_gguf_scheme
-from vllm_calib.config.runner import RUN_WITH, TRANSFORMERS
+from vllm_calib.config.runner import RUN_WITH, TRANSFORMERS, VLLM
 from vllm_calib.engine.launch import runner_of
 from vllm_calib.errors import CalibError
 from vllm_calib.passes.compress.preparing import Compression
-from vllm_calib.passes.compress.reading import Judged
 from vllm_calib.passes.compress.scores_on_record import add_scores
 from vllm_calib.passes.run.preparing import say
-from vllm_calib.passes.scoring.compare import preferring_transformers, scored_tokens
+from vllm_calib.passes.scoring.compare import runners_to_try, scored_tokens
 from vllm_calib.passes.scoring.models import Comparison
 from vllm_calib.reports.scores import summary_lines
+from vllm_calib.system import garbage, gpus
 from vllm_calib.writers import pruned, record
 from vllm_calib.writers.card import Written
 from vllm_calib.writers.gguf import record as gguf_record
+from vllm_calib.writers.gguf.conversion import Conversion
 
 PRUNED = "The pruned model"
 
@@ -33,10 +38,36 @@ class ResultFiles(NamedTuple):
     record_file: Path
 
 
-def checked(work: Compression, written: Written) -> tuple[Written, str | None]:
+@contextmanager
+def warming_up(work: Compression) -> Iterator[Callable[[], object]]:
+    """Give a function that starts, once and in a thread, to import and try the check's runner.
+
+    That takes seconds, in which this process would only wait for vLLM's. To build a model changes
+    torch's default dtype for a moment, so it must not happen beside an engine in this process.
+    """
+    import vllm.envs
+
+    def warm_up() -> None:
+        from vllm_calib.engine.transformers_feed import TransformersConfig
+
+        given, stored = work.job.engine_args | {RUN_WITH: TRANSFORMERS}, work.original_config
+        TransformersConfig(
+            work.job.model, stored, given, choose_runner(stored, given)
+        ).require_probe()
+
+    is_idle = runner_of(work.model_config) == VLLM and vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING
+    with ThreadPoolExecutor(1, "calib-warming-up") as pool:
+        # Any error will come again in the check.
+        yield cache(lambda: work.judged and is_idle and gpus.visible() and pool.submit(warm_up))
+
+
+def checked(
+    work: Compression, written: Written, conversion: Conversion | None
+) -> tuple[Written, str | None]:
     """Add the scores to the records and the closing lines. Also say why the check failed, if so."""
     results = _results(work)
-    scores, faults = _score(work, results)
+    with garbage.heap_frozen():
+        scores, faults = _score(work, results, conversion)
     by_folder = defaultdict[Path, dict[Path, Any]](dict)
     for name, result in results.items():
         by_folder[result.record_file.parent][result.record_file] = scores[name]
@@ -79,18 +110,21 @@ def _read(result: ResultFiles) -> dict[str, Any]:
 
 
 def _score(
-    work: Compression, results: Mapping[str, ResultFiles]
+    work: Compression, results: Mapping[str, ResultFiles], conversion: Conversion | None
 ) -> tuple[dict[str, Any], list[str]]:
     """Give each result's scores, and what went wrong in getting them."""
     judged, job = work.judged, work.job
     if judged is None:
         return {name: {"not_scored": "no prompt has two tokens"} for name in results}, []
     say(job, f"Checking what was written, on {judged.spool.count:,} prompts")
-    first, rows = _compare(
-        work, judged, results, preferring_transformers(job.model, job.engine_args)
-    )
-    if first is None:  # Transformers needs no engine to start, but it reads fewer layouts
-        first, rows = _compare(work, judged, results, job.engine_args)
+    llama_cpp = work.recipe.llama_cpp if work.recipe else None
+    for given in runners_to_try(job.model, job.engine_args):
+        comparison = Comparison(
+            job.model, judged.spool, given, llama_cpp=llama_cpp, progress=False, known=conversion
+        )
+        first, rows = _compare(work, comparison, results)
+        if first is not None:
+            break
 
     common: dict[str, Any] = {"data": judged.name, "was_in_calibration": judged.was_in_calibration}
     common |= {"prompts": judged.spool.count, "scored_tokens": scored_tokens(judged.spool)}
@@ -110,16 +144,12 @@ def _score(
 
 
 def _compare(
-    work: Compression, judged: Judged, results: Mapping[str, ResultFiles], given: dict[str, Any]
+    work: Compression, comparison: Comparison, results: Mapping[str, ResultFiles]
 ) -> tuple[float | None, dict[str, Any]]:
     """Give the original's perplexity, unless it failed, and a row for each result that is read."""
-    reads_gguf = given.get(RUN_WITH) == TRANSFORMERS or runner_of(work.model_config) == TRANSFORMERS
+    reads_gguf = TRANSFORMERS in (comparison.given.get(RUN_WITH), runner_of(work.model_config))
     if not (names := [name for name in results if reads_gguf or not is_gguf_scheme(name)]):
         return None, {}
-    llama_cpp = work.recipe.llama_cpp if work.recipe else None
-    comparison = Comparison(
-        work.job.model, judged.spool, given, llama_cpp=llama_cpp, progress=False
-    )
     try:
         first, *rows = comparison.score([str(results[name].model) for name in names])
     except CalibError as error:

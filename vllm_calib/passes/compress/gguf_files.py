@@ -42,7 +42,7 @@ class GgufFiles:
             self.plan = GgufPlan.of(source.name, conversion, matrices, weights.expansion)
         self.layouts = {}
         for scheme in self.recipe.gguf_schemes:
-            types = self.plan.allocate(self.recipe, scheme)
+            types, _ = self.plan.allocate(self.recipe, scheme)
             stored = work.state.results[scheme].tensor_types if work.state else None
             types = stored if stored and stored.keys() == types.keys() else types
             self.layouts[scheme] = self.plan.lay_out(scheme, types)

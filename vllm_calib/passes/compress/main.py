@@ -11,7 +11,8 @@ from vllm_calib.config.recipe import Recipe
 from vllm_calib.config.spelling import check_spelling
 from vllm_calib.engine.flags import parse_engine_flags
 from vllm_calib.errors import CalibError, ResumeError, TooLittleDataError, advising
-from vllm_calib.passes.compress.checking import checked
+from vllm_calib.passes.compress.auto_pruning import with_best_pruning
+from vllm_calib.passes.compress.checking import checked, warming_up
 from vllm_calib.passes.compress.finishing import finish
 from vllm_calib.passes.compress.preparing import Compression, prepare
 from vllm_calib.passes.compress.quantizing import Quantizing
@@ -26,6 +27,7 @@ from vllm_calib.store.layout import Layout
 from vllm_calib.store.manifest import Facts
 from vllm_calib.store.run import Run, open_run, require_intact
 from vllm_calib.writers.card import Written
+from vllm_calib.writers.gguf.conversion import Conversion
 from vllm_calib.writers.pruned import prune
 
 
@@ -57,8 +59,8 @@ def compress_job(
         if state and pruning:
             pruning = replace(pruning, multiple=state.expert_multiple)
         work = prepare(job, draft, state, begun, recipe, pruning, check)
-        written = _quantize(work) if recipe else _prune_only(work)
-    return checked(work, written) if check else (written, None)
+        written, conversion = _quantize(work) if recipe else (_prune_only(work), None)
+    return checked(work, written, conversion) if check else (written, None)
 
 
 @contextmanager
@@ -82,16 +84,20 @@ def _prune_only(work: Compression) -> Written:
     return Written(record, [*enough_lines(run, [share_removed(record)]), *lines])
 
 
-def _quantize(work: Compression) -> Written:
-    pruned, verdicts = None, {}
+def _quantize(work: Compression) -> tuple[Written, Conversion | None]:
+    """Also give the layout of any GGUF results."""
+    pruned, verdicts, run = None, {}, None
+    if work.pruning and work.pruning.is_auto:
+        work = with_best_pruning(work, run := _run_for_pruning(work, work.pruning))
     with ExitStack() as at_end:
-        quantizing = Quantizing(work, at_end)
+        quantizing = Quantizing(work, at_end, at_end.enter_context(warming_up(work)))
         if work.pruning:
-            run = _run_for_pruning(work, work.pruning)
+            run = run or _run_for_pruning(work, work.pruning)
             pruned = choose(run, work.job.model, work.pruning)
             verdicts = verdicts_of(run, [share_removed(pruned.record)])
         state = quantizing.quantize(pruned)
-    return finish(quantizing, state, pruned, verdicts)
+        written = finish(quantizing, state, pruned, verdicts)
+    return written, quantizing.gguf.plan.conversion if quantizing.gguf else None
 
 
 def _run_for_pruning(work: Compression, pruning: Pruning) -> Run:

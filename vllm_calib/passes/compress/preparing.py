@@ -17,7 +17,7 @@ from vllm_calib.passes.run.preparing import say
 from vllm_calib.passes.run.reading import read_data
 from vllm_calib.planning import verdict
 from vllm_calib.planning.compression import INPUT_RANGES, PlannedResults, plan_job, planning_results
-from vllm_calib.pruning.choosing import Pruning, check_tokens
+from vllm_calib.pruning.choosing import Pruning, check_tokens, expert_count
 from vllm_calib.pruning.expert_choice import weights_by_domain
 from vllm_calib.store.draft import GGUF_FOLDER, Draft, DraftState
 from vllm_calib.store.manifest import Facts
@@ -37,10 +37,13 @@ class Compression:
     pruning: Pruning | None
     model_config: Any
     """vLLM's configuration of the original model."""
+    original_config: dict[str, Any]
     prompts: Tokenized
     planned: PlannedResults
     check: Check | None
     judged: Judged | None
+    chosen_keep: int | None = None
+    """How many experts `--prune auto` has chosen to keep."""
 
     def folder_of(self, scheme: str, parent: Path) -> Path:
         """Give a result's folder, which is named for its scheme if there are several.
@@ -67,6 +70,8 @@ def prepare(
     data = None if job.source.places == (DEFAULT_DATA,) else read_data(job)
     config = read_config(job.model, given.get("revision"), given.get("hf_token"))
     name = state.gguf_name if state else None
+    if pruning and pruning.is_auto and state and (count := state.chosen_keep):
+        pruning = pruning.keeping(count) if count < expert_count(config) else None
     with planning_results(job.model, config, given, recipe, pruning, name, True) as finish_plan:
         model_config = read_model_config(job.model, given)
         planned = finish_plan(str(model_config.dtype).removeprefix("torch."))
@@ -82,10 +87,11 @@ def prepare(
         check_tokens(config, prompts.spool.tokens)
         weights_by_domain(prompts.spool.pooled_domains, pruning.domain_weights, data.name)
     work = Compression(
-        job, draft, state, recipe, pruning, model_config, prompts, planned, check, judged
+        job, draft, state, recipe, pruning, model_config, config, prompts, planned, check, judged
     )
     _require_room(work)
-    _announce(work)
+    if not (pruning and pruning.is_auto):
+        announce(work)
     return work
 
 
@@ -106,7 +112,7 @@ def _require_room(work: Compression) -> None:
         say(job, f"It will download {size_text(download.size)} of weights")
 
 
-def _announce(work: Compression) -> None:
+def announce(work: Compression) -> None:
     """Say what will come out, while the user can still ask for something else."""
     for result in work.planned.results:
         if work.recipe and not work.state:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -40,13 +41,20 @@ from vllm_calib.worker import calls
 from vllm_calib.writers.compressed_tensors import group_sizes_in
 from vllm_calib.writers.mixed import allocate_for_vllm
 
+SAVE_SECONDS = 60
+"""To save a million tokens' hidden states takes as long as a stage of a small model does."""
+
 
 class Quantizing:
-    def __init__(self, work: Compression, at_end: ExitStack) -> None:
+    def __init__(
+        self, work: Compression, at_end: ExitStack, while_solving: Callable[[], object]
+    ) -> None:
         """Fetch the weights.
 
-        If the job is resumed, prove that they and its settings are the same.
+        If the job is resumed, prove that they and its settings are the same. `while_solving` is
+        called whenever this process is about to have nothing to do.
         """
+        self.at_end, self.while_solving = at_end, while_solving
         assert work.recipe is not None
         self.work, self.recipe, job = work, work.recipe, work.job
         self.first_layer = work.state.finished_layers if work.state else 0
@@ -104,7 +112,8 @@ class Quantizing:
             origin=asdict(self.origin),
             writes_towers=not job.engine_args.get("language_model_only"),
         )
-        with ThreadPoolExecutor(1, "calib-ending") as ending, started_feed(launch, ending) as feed:
+        ending = self.at_end.enter_context(ThreadPoolExecutor(1, "calib-ending"))
+        with started_feed(launch, ending) as feed:
             state = work.state or self._first_state(feed.facts)
             self._each_stage(feed, stages, streamed, state)
         return state
@@ -120,9 +129,11 @@ class Quantizing:
         )
         gather = calls.Gather(self._orders(), self.recipe.method, on_device, gguf_order)
         schemes = [*self.recipe.vllm_schemes, *self.recipe.gguf_schemes]
-        for stage in each_stage(feed, stages, spool, job.progress, state.checksum):
+        unsaved: list[int] = []
+        for stage in each_stage(feed, stages, spool, job.progress, state.checksum, SAVE_SECONDS):
+            unsaved += stage.layers
             # The last stage also copies the draft layers.
-            layers_read = list(self.digests.ranges) if stage.is_last else stage.layers
+            layers_read = list(self.digests.ranges) if stage.is_last else unsaved
             self.digests.begin(layers_read)
             with told_as(f"cannot compress {stage.label.lower()}"):
                 if bad_weight := feed.workers.call(calls.FirstBadWeight())[0]:
@@ -131,6 +142,7 @@ class Quantizing:
                 feed.tell(gather)
                 stage.pass_prompts()
                 feed.workers.audit(spool.tokens, stage.label.lower())
+                self.while_solving()
                 if stage.is_last:
                     feed.tell(calls.CopyTheRest(streamed.solver_room))
                 for layer in stage.layers:
@@ -140,24 +152,26 @@ class Quantizing:
                         state.results[scheme].layers[layer] = result
                 stage.bar.set_postfix_str("")
                 state.checksum = stage.output_checksum
+                if not stage.is_saved:
+                    continue
                 feed.tell(calls.WaitForFiles())
             digests = state.facts["model"].setdefault("weights_digests", {})
             digests |= self.digests.of(layers_read)
-            written = [*stage.layers, *[self.checkpoint.layers] * stage.is_last]
+            written, unsaved = [*unsaved, *[self.checkpoint.layers] * stage.is_last], []
             self.work.draft.commit(state, self.gguf.ranges_of(written) if self.gguf else ())
 
     def _allocate(self, matrices: Matrices, dtype: torch.dtype) -> list[Allocation]:
         """Choose the formats for vLLM. A job that is resumed keeps those that it began with."""
         allocations = []
         for scheme in self.recipe.vllm_schemes:
-            allocation = allocate_for_vllm(matrices, self.recipe, scheme, dtype)
+            allocation, _ = allocate_for_vllm(matrices, self.recipe, scheme, dtype)
             if self.work.state:
                 stored = self.work.state.results[scheme]
                 if stored.group_sizes is None:  # version 1, whose finished files tell theirs
                     in_files = group_sizes_in(self.work.draft.model, matrices, stored.layers)
                     stored.group_sizes = allocation.group_sizes | in_files
                 allocation = replace(
-                    allocation, group_sizes=stored.group_sizes, eight_bit=stored.eight_bit
+                    allocation, group_sizes=stored.group_sizes, other_bits=stored.other_bits
                 )
             allocations.append(allocation)
         return allocations
@@ -168,8 +182,8 @@ class Quantizing:
             folder = self.work.folder_of(allocation.scheme, self.work.draft.model)
             with writing(folder):
                 make_folders(folder)
-            sizes, wide = list(allocation.group_sizes.items()), list(allocation.eight_bit.items())
-            orders.append(calls.ResultOrder(allocation.scheme, str(folder), sizes, wide))
+            sizes, bits = list(allocation.group_sizes.items()), list(allocation.other_bits.items())
+            orders.append(calls.ResultOrder(allocation.scheme, str(folder), sizes, bits))
         return orders
 
     def _first_state(self, facts: Facts) -> DraftState:
@@ -177,13 +191,19 @@ class Quantizing:
         facts.model.name = self.work.job.model
         facts.data, facts.tokens = prompts.facts, prompts.spool.tokens
         results = {
-            each.scheme: ResultState(each.group_sizes, eight_bit=each.eight_bit)
+            each.scheme: ResultState(each.group_sizes, other_bits=each.other_bits)
             for each in self.allocations
         }
         for scheme, layout in self.gguf.layouts.items() if self.gguf else ():
             results[scheme] = ResultState(None, tensor_types=dict(layout.types))
         name = self.gguf.plan.name if self.gguf else None
-        return DraftState(self.settings, facts.stored(), results, gguf_name=name)
+        return DraftState(
+            self.settings,
+            facts.stored(),
+            results,
+            gguf_name=name,
+            chosen_keep=self.work.chosen_keep,
+        )
 
     def _plan_stages(self, pruned: Pruned | None) -> tuple[Launch, Streamed]:
         """Plan again, since the device's free memory may have changed since the job began."""

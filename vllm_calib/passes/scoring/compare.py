@@ -10,16 +10,16 @@ from typing import Any
 from vllm_calib.checkpoint.files import read_config, require_model
 from vllm_calib.checkpoint.runner_choice import choose_runner
 from vllm_calib.config.options import require_at_least
-from vllm_calib.config.runner import AUTO, RUN_WITH, TRANSFORMERS, VLLM
+from vllm_calib.config.runner import AUTO, RUN_WITH, TRANSFORMERS
 from vllm_calib.config.streaming import StreamLayers
 from vllm_calib.data.files import Data, Source
 from vllm_calib.data.spool import Spool
 from vllm_calib.data.tokenizer import load_tokenizer
 from vllm_calib.engine.launch import read_model_config
 from vllm_calib.errors import CalibError
-from vllm_calib.passes.calibrator import OF_THE_CHECKPOINT
+from vllm_calib.models.config import stored_quantization
 from vllm_calib.passes.prompts import tokenized
-from vllm_calib.passes.scoring.models import Comparison, has_4_bit_inputs
+from vllm_calib.passes.scoring.models import Comparison, for_candidates, has_4_bit_inputs
 from vllm_calib.writers.gguf.reading import is_gguf
 
 
@@ -51,11 +51,12 @@ def compare(
         options = stream_layers, top_k, llama_cpp, progress
         return Comparison(models[0], spool, arguments, *options).score(models[1:])
 
+    wants_transformers = len(checkpoints) < len(models) or any(map(_lacks_kernels, checkpoints[1:]))
+    *preferred, last = runners_to_try(models[0], given) if wants_transformers else [given]
     rows = None
-    if len(checkpoints) < len(models) or any(map(_has_4_bit_inputs, checkpoints[1:])):
-        with suppress(CalibError):  # Transformers may not read the original's layout
-            rows = score(preferring_transformers(models[0], given))
-    rows = rows or score(given)
+    with suppress(CalibError):
+        rows = next(map(score, preferred), None)
+    rows = rows or score(last)
     for row in rows[1:]:
         hashes = _calibrated_on(Path(row["model"]))
         row["was_in_calibration"] = data.sha256 is not None and data.sha256 in hashes
@@ -90,28 +91,38 @@ def scored_tokens(spool: Spool) -> int:
     return sum(int(prompt.scored.sum()) for prompt in spool)
 
 
-def preferring_transformers(model: str, given: dict[str, Any]) -> dict[str, Any]:
-    """Choose that runner if it can take the model. Only it reads a GGUF, or rounds to NVFP4."""
+def runners_to_try(model: str, given: dict[str, Any]) -> list[dict[str, Any]]:
+    """List engine arguments: first for Transformers, if the choice is open, and then as given.
+
+    Only Transformers reads a GGUF or rounds to NVFP4, and it needs no engine to start. But it may
+    not read the original's layout.
+    """
     if (given.get(RUN_WITH) or AUTO) == AUTO:
         config = read_config(model, given.get("revision"), given.get("hf_token"))
         with suppress(CalibError):
-            if choose_runner(config, given | {RUN_WITH: TRANSFORMERS}).name != VLLM:
-                return given | {RUN_WITH: TRANSFORMERS}
-    return given
+            forced = given | {RUN_WITH: TRANSFORMERS}
+            if choose_runner(config, forced).name != choose_runner(config, given).name:
+                return [forced, given]
+    return [given]
 
 
-def _has_4_bit_inputs(model: str) -> bool:
+def _lacks_kernels(model: str) -> bool:
+    """Tell whether our vLLM could not run a result as a server will."""
     try:
-        return has_4_bit_inputs(read_config(model, None, None))
+        config = read_config(model, None, None)
     except CalibError:  # scoring it will say so
         return False
+    groups = (stored_quantization(config).get("config_groups") or {}).values()
+    has_few_bits = any((group.get("weights") or {}).get("num_bits") in (2, 3) for group in groups)
+    return has_few_bits or has_4_bit_inputs(config)
 
 
 def _with_arguments(
     models: Sequence[str], given: dict[str, Any]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    common = {name: value for name, value in given.items() if name not in OF_THE_CHECKPOINT}
-    return ((model, common if index else given) for index, model in enumerate(models))
+    return (
+        (model, for_candidates(given) if index else given) for index, model in enumerate(models)
+    )
 
 
 def _comparable(models: Sequence[str], given: dict[str, Any], ids_only: bool) -> list[Any]:

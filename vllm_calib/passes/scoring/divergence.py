@@ -61,7 +61,7 @@ class Scorer:
 
     def _pieces(self, predictions: Predictions) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the log-probabilities of some scored tokens at a time, and those tokens."""
-        head = self.first_head if predictions == self.first else predictions.read_head(self.device)
+        head = self.first_head if predictions is self.first else predictions.read_head(self.device)
         size = max(PIECE_LOGITS[self.device.type == "cuda"] // len(head.weight), 1)
         for start in range(0, len(self.rows), size):
             wanted = self.rows[start : start + size]

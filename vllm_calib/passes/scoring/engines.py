@@ -1,5 +1,6 @@
 """An engine for each model of a comparison: whole if it fits, and otherwise streamed."""
 
+import math
 import shutil
 import sys
 import tempfile
@@ -73,9 +74,8 @@ class Engines:
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder, ThreadPoolExecutor(1) as end:
             launch, stages = streamed_launch(launch, streamed, Path(folder), is_resumable=False)
             with started_feed(launch, end) as feed:
-                for stage in each_stage(
-                    feed, stages, self.spool, self.progress and stages.count > 1
-                ):
+                progress = self.progress and stages.count > 1
+                for stage in each_stage(feed, stages, self.spool, progress, save_seconds=math.inf):
                     if stage.is_last:
                         stage.bar.close()  # the scoring has a bar of its own
                         yield feed

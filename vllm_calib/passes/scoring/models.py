@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ from vllm_calib.passes.scoring.engines import Engines
 from vllm_calib.store.predictions import Predictions
 from vllm_calib.system import gpus
 from vllm_calib.system.scratch import temporary_folder
+from vllm_calib.writers.gguf.conversion import Conversion
 from vllm_calib.writers.gguf.reading import GgufWeights, is_gguf
 
 STEP_TOKENS = 2048
@@ -47,33 +49,37 @@ class Comparison:
     top_k: int = 0
     llama_cpp: str | None = None
     progress: bool = True
+    known: Conversion | None = None
+    """The layout of all the GGUFs among the candidates, if the converter has given it already."""
 
     def score(self, candidates: Sequence[str]) -> list[dict[str, Any]]:
         """Give a row for the original, and one for each candidate with its scores or an `error`."""
-        models = [self.original, *candidates]
-        rows: list[dict[str, Any]] = [{"model": model} for model in models]
-        own: dict[int, np.ndarray] = {}
+        rows: list[dict[str, Any]] = [{"model": model} for model in (self.original, *candidates)]
+        unscored: list[tuple[int, Predictions, np.ndarray]] = []
+
+        def score_what_waits() -> None:
+            while unscored:
+                with self._noting_errors(rows[index := unscored[0][0]], index):
+                    rows[index] |= self._score(*unscored.pop(0))
+
         with temporary_folder() as scratch:
-            places = [Predictions(scratch / str(index)) for index in range(len(models))]
-            with closing(
-                Engines(self.spool, self.stream_layers, scratch, self.progress)
-            ) as engines:
+            engines = Engines(self.spool, self.stream_layers, scratch, self.progress)
+            with closing(engines):
                 for index, row in enumerate(rows):
                     with self._noting_errors(row, index):
-                        own[index] = self._predict(engines, row, index, places[index])
-            # Only now is the device's memory free.
-            targets = next(iter(self.spool)).ids[1:].tolist()
-            for index in own:
-                with self._noting_errors(rows[index], index):
-                    require_same_as_own(places[index], targets, own[index], self.device)
-                    if index == 0:
-                        scorer = Scorer(self.spool, places[0], self.top_k, self.device)
-                    rows[index] |= (
-                        scorer.score(places[index])
-                        if index
-                        else {"perplexity": scorer.perplexity()}
-                    )
+                        unscored.append((index, *self._predict(engines, row, index, scratch)))
+                    # A head that was handed over takes memory, and vLLM's engine would leave none.
+                    if engines.live is None and any(each[1].held_head for each in unscored):
+                        score_what_waits()
+            score_what_waits()
         return rows
+
+    def _score(self, index: int, predictions: Predictions, own: np.ndarray) -> dict[str, Any]:
+        require_same_as_own(predictions, next(iter(self.spool)).ids[1:].tolist(), own, self.device)
+        if index:
+            return self.scorer.score(predictions)
+        self.scorer: Scorer = Scorer(self.spool, predictions, self.top_k, self.device)
+        return {"perplexity": self.scorer.perplexity()}
 
     @cached_property
     def device(self) -> torch.device:
@@ -92,16 +98,16 @@ class Comparison:
                 print(f"{row['model']}: {row['error']}", file=sys.stderr)
 
     def _predict(
-        self, engines: Engines, row: dict[str, Any], index: int, place: Predictions
-    ) -> np.ndarray:
-        """Store a model's predictions. Give its own log-probabilities for the first prompt."""
-        model = row["model"]
+        self, engines: Engines, row: dict[str, Any], index: int, scratch: Path
+    ) -> tuple[Predictions, np.ndarray]:
+        """Give a model's predictions, and its own log-probabilities for the first prompt."""
+        model, place = row["model"], Predictions(scratch / str(index))
         weights: WeightSource | None = None
-        given = {k: v for k, v in self.given.items() if index == 0 or k not in OF_THE_CHECKPOINT}
+        given = for_candidates(self.given) if index else self.given
         if index and is_gguf(model):
             origin = fetched(self.original, self.given, self._config.dtype)
             trusts = bool(self.given.get("trust_remote_code"))
-            gguf = GgufWeights(model, origin, self.llama_cpp, trusts, device=self.device)
+            gguf = GgufWeights(model, origin, self.llama_cpp, trusts, self.device, self.known)
             model, weights = self.original, GgufSource(gguf, self.device)
             given = self.given | {"hf_overrides": gguf.overrides, RUN_WITH: TRANSFORMERS}
         config = read_model_config(model, given) if index else self._config
@@ -118,7 +124,8 @@ class Comparison:
         place.folder.mkdir()
         launch = Launch(model, arguments, Settings(()), weights)
         with engines.ready(row["model"], launch, config) as feed:
-            return self._pass_prompts(feed, row["model"], place)
+            own = self._pass_prompts(feed, row["model"], place)
+            return Predictions(place.folder, feed.head), own
 
     def _pass_prompts(self, feed: EngineFeed, label: str, place: Predictions) -> np.ndarray:
         """The first prompt goes alone, since it makes the logits of all its tokens."""
@@ -144,6 +151,11 @@ class Comparison:
     @cached_property
     def _original_weights(self) -> PlainWeights:
         return PlainWeights(fetched(self.original, self.given, self._config.dtype), self.device)
+
+
+def for_candidates(given: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the engine arguments that describe the original's checkpoint."""
+    return {name: value for name, value in given.items() if name not in OF_THE_CHECKPOINT}
 
 
 def has_4_bit_inputs(config: dict[str, Any]) -> bool:

@@ -8,6 +8,6 @@ from vllm_calib.quantization.formats.base import Format
 
 
 def format_class(scheme: str) -> type[Format]:
-    """A mix of 4 and 8 bits starts from 4."""
+    """Give a scheme's format. In `mixed`, that is the one of any matrix with no other bits."""
     name = "w4a16" if scheme.startswith(MIXED) else scheme
     return resolve_name(f"{__name__}.{SCHEMES[name]}")

@@ -42,7 +42,7 @@ class Compressor:
                     order.scheme,
                     weights.dtype,
                     dict(order.group_sizes),
-                    dict(order.eight_bit),
+                    dict(order.other_bits),
                 ),
                 Path(order.folder),
             )

@@ -37,7 +37,7 @@ class ExpandingLoader:
 
         from vllm_calib.checkpoint.plain_weights import StoredWeights
 
-        stored = StoredWeights(safetensors_files(self.loader, model_config), pinned=False)
+        stored = StoredWeights(safetensors_files(self.loader, model_config))
         expansion = stored.expansion(expanded_quantization(model_config) or {}, model_config.dtype)
         model.load_weights(expansion.expand(stored.read(list(stored.entries)), torch.device("cpu")))
 

@@ -60,7 +60,7 @@ class TransformersRunner:
     def get_model(self) -> LoadedLayers:
         return self.layers
 
-    def open(self, stage: int, lengths: list[int]) -> bool:
+    def open(self, stage: int, lengths: list[int], saves: bool) -> bool:
         """Load a stage, and tell whether its input is whole. `lengths` has each prompt's tokens."""
         self.release()
         self.stage, layers, folder = stage, self.plan.layers(stage), Path(self.plan.folder)
@@ -68,7 +68,7 @@ class TransformersRunner:
         self.calib = TransformersSession(self, max(self.step_tokens, *lengths))
         self.calib.take_memory(self.plan.spare)
         target = None if stage == self.plan.count - 1 else folder / hidden_name(layers.stop)
-        self.states.begin_stage(lengths, folder / hidden_name(layers.start), target)
+        self.states.begin_stage(lengths, folder / hidden_name(layers.start), target, saves)
         return layers.start == 0 or self.states.has_whole_input()
 
     def release(self) -> None:

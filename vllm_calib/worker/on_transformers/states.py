@@ -46,16 +46,22 @@ class PromptStates:
         self.device, self.keeps, self.syncs = device, keeps, syncs
         self.pool = ThreadPoolExecutor(THREADS, "calib-hidden")
         self.writes: deque[Future[None]] = deque()
-        self.on_device: dict[int, Tensor] = {}
+        self.on_device: dict[int, tuple[StoredState, Tensor]] = {}
 
-    def begin_stage(self, lengths: list[int], source: Path, target: Path | None) -> None:
+    def begin_stage(
+        self, lengths: list[int], source: Path, target: Path | None, saves: bool
+    ) -> None:
         self.source, self.target, self.firsts = source, target, np.cumsum([0, *lengths])
+        self.saves = saves
         self.has_passed, self.end = [False] * len(lengths), 0
         self.reads: dict[int, Future[Tensor]] = {}
         self.checksums = torch.zeros(2, dtype=torch.int64, device=self.device)
 
     def has_whole_input(self) -> bool:
-        """Find each prompt's record, and tell whether all are there."""
+        return self._find_records() or len(self.on_device) == len(self.has_passed)
+
+    def _find_records(self) -> bool:
+        """Find each prompt's record in the file, and tell whether all are there."""
         self.records: dict[int, StoredState] = {}
         try:
             with self.source.open("rb") as file:
@@ -75,9 +81,10 @@ class PromptStates:
 
     def read(self, number: int) -> list[Tensor]:
         self.read_ahead([number])
-        record = self.records[number]
-        content = self.on_device.pop(number) if self._has_copy(number) else None
-        if content is None:
+        if self._has_copy(number):
+            record, content = self.on_device.pop(number)
+        else:
+            record = self.records[number]
             content = self.reads.pop(number).result().to(self.device, non_blocking=True)
         self._add_to_checksum(0, number, record, content)
         return [
@@ -96,7 +103,9 @@ class PromptStates:
             piece.view(tensor.dtype)[: tensor.numel()].view(tensor.shape).copy_(tensor)
         self._add_to_checksum(1, number, record, content)
         if self.keeps:
-            self.on_device[number] = content
+            self.on_device[number] = record, content
+        if not self.saves:
+            return
         host = self._on_host(len(content)).copy_(content, non_blocking=True)
         copied = torch.cuda.current_stream().record_event() if content.is_cuda else None
         self.writes.append(self.pool.submit(self._write, self.target, record, host, copied))
@@ -108,7 +117,7 @@ class PromptStates:
         """Wait until the output is on the disk. Only then may the stage's input be deleted."""
         while self.writes:
             self.writes.popleft().result()
-        if self.target is not None and self.syncs:
+        if self.target is not None and self.saves and self.syncs:
             with writing(self.target):
                 sync_one(self.target)
                 sync_one(self.target.parent)

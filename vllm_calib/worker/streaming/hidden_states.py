@@ -1,7 +1,8 @@
 """Store every token's hidden state between one stage and the next.
 
 They go to a file, so that a run can resume and any replica can read them. The system's cache keeps
-that in host memory if it can. A device with room keeps a copy too.
+that in host memory if it can. A device with room keeps them too, and then not every stage needs
+the file.
 """
 
 from collections import deque
@@ -54,24 +55,29 @@ class HiddenStates:
         self.syncs, self.syncer = syncs, ThreadPoolExecutor(1, "calib-syncing")
         self.syncing: Future[None] | None = None
 
-    def begin_stage(self, lengths: list[int], source: Path, target: Path | None) -> None:
-        self.source, self.target = source, target
+    def begin_stage(
+        self, lengths: list[int], source: Path, target: Path | None, saves: bool
+    ) -> None:
+        self.source, self.target, self.saves = source, target, saves
         self.firsts = np.cumsum([0, *lengths])
         self.passed = np.zeros(len(lengths), np.int64)
         self.checksums = torch.zeros(2, dtype=torch.int64, device=self.device)
         self.has_input = self.kept is not None
+        self.inputs_of_unfinished: dict[int, Tensor] = {}
+        """By prompt. Its output replaces its kept input, which a preemption would need again."""
         if self.keeps and self.kept is None and target is not None:
             shape = int(self.firsts[-1]), self.row_bytes
             self.kept = torch.empty(shape, dtype=torch.uint8, device=self.device)
 
     def has_whole_input(self) -> bool:
         size = int(self.firsts[-1]) * self.row_bytes
-        return self.source.is_file() and self.source.stat().st_size == size
+        return self.has_input or (self.source.is_file() and self.source.stat().st_size == size)
 
     def places(self, runner: Any) -> StepRows:
         """Locate the rows of the step that is about to run."""
         batch, edges = runner.input_batch, runner.query_start_loc.np.tolist()
         spans, new_spans = [], []
+        self.replaced_inputs: list[tuple[slice, Tensor]] = []
         rows = np.empty((2, edges[batch.num_reqs]), np.int64)
         for index, name in enumerate(batch.req_ids):
             number = runner.requests[name].sampling_params.extra_args[PLACE_ARGUMENT][0]
@@ -79,6 +85,8 @@ class HiddenStates:
             first = int(self.firsts[number] + position)
             old = min(max(int(self.passed[number] - position), 0), stop - start)
             self.passed[number] += stop - start - old
+            if (whole := self._input_while_unfinished(number)) is not None and old:
+                self.replaced_inputs.append((slice(start, start + old), whole[position:][:old]))
             spans.append(RequestRows(slice(start, stop), first))
             if start + old < stop:
                 new_spans.append(RequestRows(slice(start + old, stop), first + old))
@@ -89,8 +97,10 @@ class HiddenStates:
 
     def read(self, places: StepRows) -> Tensor:
         """Read the hidden states of these rows as bytes, [rows, row_bytes]."""
-        if self.kept is not None and self.has_input and places.spans == places.new_spans:
+        if self.kept is not None and self.has_input:
             states = self.kept[places.rows]
+            for rows, inputs in self.replaced_inputs:
+                states[rows] = inputs
         else:
             host = self._on_host((len(places.rows), self.row_bytes), torch.uint8)
             for done in [self.pool.submit(self._read, host, span) for span in places.spans]:
@@ -106,7 +116,7 @@ class HiddenStates:
             for rows, first in places.new_spans:
                 self.kept[first : first + rows.stop - rows.start] = states[rows]
         self.checksums[1] += _checksum(states, places)
-        if self.writes and places.new_spans:
+        if self.writes and self.saves and places.new_spans:
             host = self._on_host(states.shape, torch.uint8).copy_(states, non_blocking=True)
             copied = torch.cuda.current_stream().record_event() if states.is_cuda else None
             work = (self.pool.submit(self._write, host, s, copied) for s in places.new_spans)
@@ -125,7 +135,16 @@ class HiddenStates:
 
     def replay(self) -> None:
         """Prepare for all tokens to pass again. What was written stays."""
-        self.passed = np.diff(self.firsts)
+        self.passed, self.has_input = np.diff(self.firsts), False
+
+    def _input_while_unfinished(self, number: int) -> Tensor | None:
+        """Give a copy of a prompt's input, if it takes several steps. Call it in each of them."""
+        first, end = self.firsts[number : number + 2]
+        if self.kept is None or not self.has_input or self.passed[number] == end - first:
+            return self.inputs_of_unfinished.pop(number, None)
+        if number not in self.inputs_of_unfinished:
+            self.inputs_of_unfinished[number] = self.kept[first:end].clone()
+        return self.inputs_of_unfinished[number]
 
     def _begin_sync(self) -> Future[None]:
         """Have the disk take all that is being written by now."""

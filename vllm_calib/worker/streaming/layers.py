@@ -64,6 +64,7 @@ class Layers:
 
     def load(self, stage: int) -> None:
         self.unload()
+        self._empty_cache()  # which holds what a solver has left
         self.loaded = indices = self.plan.layers(stage)
         layers = nn.ModuleList(self.waiting.pop(index) for index in indices)
         for index, layer in zip(indices, layers, strict=True):
@@ -86,12 +87,17 @@ class Layers:
 
     def unload(self) -> None:
         """Unload the layers by emptying their tensors, since vLLM keeps the modules by name."""
+        if not self.loaded:
+            return
         for index in self.loaded:
             self.derived += self.stack.layers[index].parameters()
             self._take_out(index)
         for tensor in self.derived:
             tensor.untyped_storage().resize_(0)
         self.derived, self.loaded = [], range(0)
+        self._empty_cache()
+
+    def _empty_cache(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -144,7 +150,6 @@ class Layers:
         audit.require_used(set(range(built, count)))
         in_layers = filter(DECODER_TENSOR.fullmatch, trace.zero_biases)
         self.unused_biases = {name for name in in_layers if not trace.taken[name]}
-        self.unload()
 
     @contextmanager
     def _with_memory(self, index: int) -> Iterator[None]:

@@ -48,7 +48,7 @@ class Pipeline:
     def is_last(self) -> bool:
         return self.stage == self.plan.count - 1
 
-    def open(self, stage: int, lengths: list[int]) -> bool:
+    def open(self, stage: int, lengths: list[int], saves: bool) -> bool:
         """Open the next stage, and tell whether its input is whole.
 
         `lengths` has each prompt's tokens.
@@ -68,7 +68,7 @@ class Pipeline:
                 runner.calib.take_memory(None)
         layers = self.plan.layers(stage)
         target = None if self.is_last else folder / hidden_name(layers.stop)
-        self.states.begin_stage(lengths, folder / hidden_name(layers.start), target)
+        self.states.begin_stage(lengths, folder / hidden_name(layers.start), target, saves)
         return layers.start == 0 or self.states.has_whole_input()
 
     def forward(self, **inputs: Any) -> Tensor:

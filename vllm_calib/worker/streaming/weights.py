@@ -22,7 +22,7 @@ class StageWeights:
             self.stored = self.plain.stored
         else:
             files = safetensors_files(loader, model_config)
-            self.stored = StoredWeights(files, device.type == "cuda")
+            self.stored = StoredWeights(files)
         quantization, dtype = plan.quantization, model_config.dtype
         self.expansion = self.stored.expansion(quantization, dtype) if quantization else None
         self.names = _by_layer(self.stored.entries)
@@ -30,7 +30,7 @@ class StageWeights:
         self.loaded_names = _by_layer(self.headers)
 
     def read(self, layers: Iterable[int]) -> Iterator[tuple[str, Tensor]]:
-        tensors = self.stored.read(self._in_order_on_disk(layers))
+        tensors = self.stored.read(self._in_order_on_disk(layers), self.device)
         return self.expansion.expand(tensors, self.device) if self.expansion else tensors
 
     def read_ahead(self, layers: Iterable[int]) -> None:

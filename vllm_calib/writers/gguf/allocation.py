@@ -38,7 +38,7 @@ def wanted_types(
 ) -> TensorTypes:
     """Apply --only and --ignore, then --tensor-type, and then the rule, whatever the widths."""
     require_matches(recipe.ignore, matrices)
-    for pattern, name in recipe.tensor_types:
+    for pattern, name in recipe.gguf_types:
         if not any(re.search(pattern, matrix.name) for matrix in listed):
             kinds = ", ".join(dict.fromkeys(matrix.kind for matrix in listed))
             raise CalibError(
@@ -82,7 +82,7 @@ def is_chosen_by_user(recipe: Recipe, matrices: Matrices, matrix: GgufMatrix) ->
 
 
 def _override(recipe: Recipe, matrix: GgufMatrix) -> str | None:
-    matching = (name for pattern, name in recipe.tensor_types if re.search(pattern, matrix.name))
+    matching = (name for pattern, name in recipe.gguf_types if re.search(pattern, matrix.name))
     return next(matching, None)
 
 

@@ -21,8 +21,8 @@ TABLE_TYPES = ("iq4_xs", "iq4_nl", "q4_k", "q5_0", "q5_k", "q6_k", "q8_0")
 
 def fit_types(
     listed: Sequence[GgufMatrix], matrices: Matrices, recipe: Recipe, scheme: str, others: int
-) -> TensorTypes:
-    """`others` is the bytes of the files beside these matrices."""
+) -> tuple[TensorTypes, float]:
+    """Choose the types, and predict their KL. `others` is the files' bytes beside these."""
     types, size = allocate_types(listed, matrices, recipe, REFERENCE), fitted_size(scheme)
     assert size is not None
     together = defaultdict[str, list[GgufMatrix]](list)
@@ -36,9 +36,10 @@ def fit_types(
     choices = [_options(group, matrices.catalog.layers) for group in together.values()]
     if (least := others + fitting.least_size(choices)) > size:
         raise too_small(scheme, least)
-    for group, option in zip(together.values(), fitting.fit(choices, size - others), strict=True):
+    chosen = fitting.fit(choices, size - others)
+    for group, option in zip(together.values(), chosen, strict=True):
         types |= dict.fromkeys((matrix.name for matrix in group), option.format)
-    return types
+    return types, sum(option.kl for option in chosen)
 
 
 def _options(group: Sequence[GgufMatrix], layers: int) -> list[Option]:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from vllm_calib.writers.gguf.contents import EMBEDDING, HEAD
 from vllm_calib.writers.gguf.conversion import Conversion, GgufTensor, Segment
 from vllm_calib.writers.gguf.converter import SourceModel, convert, plain_config
 from vllm_calib.writers.gguf.decoding import decode
-from vllm_calib.writers.gguf.sources import SourceReader, put_rows
+from vllm_calib.writers.gguf.sources import SourceReader, are_first_rows, put_rows
 from vllm_calib.writers.gguf.stored import StoredGguf, is_gguf
 
 __all__ = ["GgufWeights", "is_gguf"]
@@ -39,6 +39,17 @@ SETTINGS = ("expert_used_count", "expert_weights_scale", "rope.freq_base", "rope
 """Keys that people change in a GGUF, and that change what its weights compute."""
 
 
+class Window(NamedTuple):
+    """Decoded rows of one of the file's tensors."""
+
+    tensor: str
+    first: int
+    values: Tensor
+
+    def holds(self, first: int, count: int) -> bool:
+        return self.first <= first and first + count <= self.first + len(self.values)
+
+
 class GgufWeights:
     def __init__(
         self,
@@ -47,10 +58,12 @@ class GgufWeights:
         llama_cpp: str | None = None,
         trust_remote_code: bool = False,
         device: torch.device | str = "cpu",
+        known: Conversion | None = None,
     ) -> None:
         """`path` is a GGUF, the first of its splits, or its folder. `origin` is the original's.
 
-        The file's tensors are decoded on `device`, and stay there.
+        The file's tensors are decoded on `device`, and stay there. The job that wrote the file has
+        `known` its layout, which spares a run of the converter.
         """
         self.stored, self.device = StoredGguf(Path(path)), device
         self.files, self.file_bytes = self.stored.files, self.stored.file_bytes
@@ -67,7 +80,32 @@ class GgufWeights:
         }
         """Floats have at least the precision of `origin.dtype`."""
 
-        catalog, kinds = weights.checkpoint, {name.split(".")[-2] for name in self.stored.tensors}
+        self.conversion = known or self._convert(
+            find_checkout(llama_cpp), origin, trust_remote_code
+        )
+        self.segments = defaultdict[str, list[tuple[GgufTensor, Segment]]](list)
+        """By source: the rows of the file that hold it."""
+        self.window: Window | None = None
+        self._match_tensors()
+
+    def read(self, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+        """Give these of `headers`, in the file's order.
+
+        What a GGUF never has, such as a tower, is the original's.
+        """
+        places = {
+            n: [(x.name, own.first_row) for x, own in self.segments.get(n, ())] for n in names
+        }
+        for name in sorted(names, key=places.__getitem__):
+            if name in self.segments:
+                yield name, self._rebuild(name)
+            else:
+                yield name, self.reader.read(name).to(self.headers[name].dtype)
+        self.window = None
+
+    def _convert(self, checkout: Path, origin: Origin, trust_remote_code: bool) -> Conversion:
+        catalog = self.weights.checkpoint
+        kinds = {name.split(".")[-2] for name in self.stored.tensors}
         source = SourceModel(
             "model",
             catalog.small_files,
@@ -79,22 +117,10 @@ class GgufWeights:
             {"fuse_gate_up_exps": True} if "ffn_gate_up_exps" in kinds else {},
             merges_inputs=any(kind.startswith(MERGED) for kind in kinds),
         )
-        checkout = find_checkout(llama_cpp)
-        self.conversion = convert(checkout, source)
-        if "attn_qkv" in kinds and self._unknown_tensors(self.conversion):
-            options = source.options | {"fuse_qkv": True}
-            self.conversion = convert(checkout, replace(source, options=options))
-        self.segments = defaultdict[str, list[tuple[GgufTensor, Segment]]](list)
-        """By source: the rows of the file that hold it."""
-        self._match_tensors()
-
-    def read(self, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-        """Give these of `headers`. What a GGUF never has, such as a tower, is the original's."""
-        for name in names:
-            if name in self.segments:
-                yield name, self._rebuild(name)
-            else:
-                yield name, self.reader.read(name).to(self.headers[name].dtype)
+        conversion = convert(checkout, source)
+        if "attn_qkv" in kinds and self._unknown_tensors(conversion):
+            return convert(checkout, replace(source, options=source.options | {"fuse_qkv": True}))
+        return conversion
 
     def _stand_in_experts(self, weights: PlainWeights) -> dict[str, list[int]]:
         """If the file has fewer experts, change the config, and give a choice of so many.
@@ -188,16 +214,32 @@ class GgufWeights:
             flat = torch.full((count,), math.nan, dtype=dtype, device=self.device)
         else:  # such as an embedding whose unused rows the converter leaves out
             flat = self.reader.read(name).flatten().to(self.device, dtype, copy=True)
+        are_all_in_order = True
         for tensor, (_, first_row, starts) in own:
             columns, step = self.conversion.columns(tensor), max(PIECE_WEIGHTS // tensor.width, 1)
-            content, kind = self.stored.content(tensor.name)
-            rows = content.reshape(tensor.rows, -1)[first_row : first_row + len(starts)]
+            is_in_order = len(own) == 1 and are_first_rows(starts, columns)
+            are_all_in_order &= is_in_order
             for at in range(0, len(starts), step):
-                values = self._decode(rows[at : at + step], kind).view(-1, tensor.width)
-                put_rows(flat, starts[at : at + step], columns, values.to(dtype))
-        if not flat.isfinite().all():
+                values = self._rows(tensor, first_row + at, len(starts[at : at + step]))
+                if is_in_order:
+                    flat[at * tensor.width :][: values.numel()] = values.flatten()
+                else:
+                    put_rows(flat, starts[at : at + step], columns, values.to(dtype))
+        if not (are_all_in_order or flat.isfinite().all()):  # some value was left out
             raise CalibError(f"{self.files[0]} gives NaN or infinity for {name}")
         return flat.view(tuple(shape))
+
+    def _rows(self, tensor: GgufTensor, first: int, count: int) -> Tensor:
+        """Decode some rows, and with them those that follow, which the next expert will need."""
+        window = self.window
+        if not (window and window.tensor == tensor.name and window.holds(first, count)):
+            content, kind = self.stored.content(tensor.name)
+            rows = content.reshape(tensor.rows, -1)[first:][: max(PIECE_WEIGHTS // tensor.width, 1)]
+            values = self._decode(rows, kind).view(-1, tensor.width)
+            if not values.isfinite().all():
+                raise CalibError(f"{self.files[0]} gives NaN or infinity in {tensor.name}")
+            self.window = window = Window(tensor.name, first, values)
+        return window.values[first - window.first :][:count]
 
     def _decode(self, content: np.ndarray, kind: GGMLQuantizationType) -> Tensor:
         return decode(torch.tensor(content, device=self.device), kind)

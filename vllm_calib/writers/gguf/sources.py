@@ -37,6 +37,13 @@ def are_whole_rows(starts: np.ndarray, columns: np.ndarray, elements: int) -> bo
     return is_in_order and not elements % width and not (starts % width).any()
 
 
+def are_first_rows(starts: np.ndarray, columns: np.ndarray) -> bool:
+    """Tell whether these are a source's first elements, in their order."""
+    width = len(columns)
+    is_in_order = np.array_equal(columns, np.arange(width))
+    return is_in_order and np.array_equal(starts, np.arange(len(starts)) * width)
+
+
 def take_rows(source: Tensor, starts: np.ndarray, columns: np.ndarray) -> Tensor:
     """Give the matrix whose element (r, c) is element `starts[r] + columns[c]` of the source."""
     flat, device = source.flatten(), source.device
