@@ -220,6 +220,8 @@ def main() -> None:
             checkout = None
             if any(map(is_for_gguf, given.schemes)):
                 checkout = prepare_for_gguf(model, Path(folder, "llama.cpp"), given.llama_cpp)
+            if given.libggml and name == "qwen":
+                found["ggml"] = time_ggml(given.libggml, changes["num_hidden_layers"])
             for scheme in given.schemes:
                 with TemporaryDirectory(dir=given.out_under) as results:
                     own = checkout if is_for_gguf(scheme) else None
@@ -227,8 +229,6 @@ def main() -> None:
                 found.setdefault(name, []).append({"scheme": scheme} | measured)
                 print(json.dumps(found[name][-1]), file=sys.stderr)
                 raw_results.write(given, found)
-            if given.libggml and name == "qwen":
-                found["ggml"] = time_ggml(given.libggml, changes["num_hidden_layers"])
             if given.peer_python and name == "qwen":
                 layers = changes["num_hidden_layers"]
                 found["peer"] = measure_peer(

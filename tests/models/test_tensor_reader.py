@@ -35,3 +35,5 @@ def test_any_tensors_come_whole_and_in_order(seed, tmp_path, monkeypatch):
         for name, tensor in read:
             assert tensor.dtype == expected[name].dtype and torch.equal(tensor, expected[name])
             assert tensor.data_ptr() % 16 == 0
+        for entry in entries[:20]:
+            assert torch.equal(reader.read_large(entry, torch.device("cpu")), expected[entry.name])

@@ -21,12 +21,14 @@ from huggingface_hub.errors import (
 )
 
 from vllm_calib.errors import CalibError, one_line
+from vllm_calib.system.overlap import Threads
 
 WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt")
 MISTRAL_WEIGHTS = "consolidated*"
 """Mistral's repositories hold the weights twice. vLLM reads these, and Transformers the others."""
 OTHER_WEIGHTS = ["*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx", "*.h5", "*.msgpack"]
 SAMPLES, SAMPLE_BYTES = 256, 4096
+SAMPLING_THREADS = 16
 LARGEST_CONFIG = 1 << 26
 
 
@@ -297,13 +299,17 @@ def first_difference(one: Mapping[str, str], other: Mapping[str, str]) -> str | 
 def weights_hash(files: Sequence[Path]) -> str:
     """Hash samples of the files, which tells most models apart at once. See `WeightDigests`."""
     weights = hashlib.sha256()
-    for path in files:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            weights.update(f"{path.name}:{size}:".encode())
-            for sample in range(SAMPLES):
-                weights.update(os.pread(file.fileno(), SAMPLE_BYTES, sample * size // SAMPLES))
+    with Threads(SAMPLING_THREADS) as pool:
+        for samples in [pool.submit(_samples_of, path) for path in files]:
+            weights.update(samples.result())
     return weights.hexdigest()
+
+
+def _samples_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        size, descriptor = os.fstat(file.fileno()).st_size, file.fileno()
+        samples = (os.pread(descriptor, SAMPLE_BYTES, n * size // SAMPLES) for n in range(SAMPLES))
+        return f"{path.name}:{size}:".encode() + b"".join(samples)
 
 
 def weight_files(folder: Path) -> list[Path]:

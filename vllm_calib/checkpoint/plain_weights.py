@@ -16,7 +16,7 @@ from vllm_calib.checkpoint.files import hub_folders
 from vllm_calib.checkpoint.headers import Header, StoredTensor, stored_tensors
 from vllm_calib.checkpoint.quantized import MODELOPT_CONFIG, quantization_of
 from vllm_calib.checkpoint.quantized.expand import Expansion
-from vllm_calib.checkpoint.tensor_reader import TensorReader
+from vllm_calib.checkpoint.tensor_reader import AHEAD_BYTES, TensorReader
 from vllm_calib.checkpoint.tensors import Checkpoint
 from vllm_calib.models.family import Family
 from vllm_calib.models.shape import Shape
@@ -61,7 +61,20 @@ class StoredWeights:
     ) -> Iterator[tuple[str, Tensor]]:
         """Give these on the `device`, but for very large ones, which stay on the host."""
         for pair in self.reader.read([self.entries[name] for name in names], device):
-            yield from self.cutter.change(*pair) if self.cutter else [pair]
+            yield from self._cut(*pair)
+
+    def read_to_device(
+        self, names: Sequence[str], device: torch.device
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Give these on the `device`, also the very large ones, which come first."""
+        is_large = {name: self.entries[name].size > AHEAD_BYTES for name in names}
+        for entry in (self.entries[name] for name in names if is_large[name]):
+            self.reader.stop_warming([entry])
+            yield from self._cut(entry.name, self.reader.read_large(entry, device))
+        yield from self.read([name for name in names if not is_large[name]], device)
+
+    def _cut(self, name: str, tensor: Tensor) -> Iterable[tuple[str, Tensor]]:
+        return self.cutter.change(name, tensor) if self.cutter else [(name, tensor)]
 
     @cached_property
     def headers(self) -> dict[str, Header]:
@@ -96,8 +109,9 @@ class PlainWeights:
         return self.expansion.expand(self.stored.read(names, self.device), self.device)
 
     def read_whole(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-        """Read these of `headers`, with whatever codes and scales they are stored as."""
-        return self.read([part for name in names for part in self._stored_names[name]])
+        """Read these of `headers` to the device, from whatever codes and scales they have."""
+        parts = [part for name in names for part in self._stored_names[name]]
+        return self.expansion.expand(self.stored.read_to_device(parts, self.device), self.device)
 
     def warm(self, names: Iterable[str]) -> None:
         """Let the disk read these of `headers` ahead."""

@@ -62,6 +62,20 @@ class TensorReader:
         while ahead:
             yield from _tensors_of(ahead.popleft(), device)
 
+    def read_large(self, entry: StoredTensor, device: torch.device) -> Tensor:
+        """Read a tensor of any size to the device, a batch at a time."""
+        content = torch.empty(entry.size, dtype=torch.uint8, device=device)
+        parts = content.split(BATCH_BYTES)
+        entries = [
+            StoredTensor(
+                entry.file, entry.start + n * BATCH_BYTES, len(x), str(n), x.dtype, [len(x)]
+            )
+            for n, x in enumerate(parts)
+        ]
+        for part, (_, values) in zip(parts, self.read(entries, device), strict=True):
+            part.copy_(values)
+        return content.view(entry.dtype).view(entry.shape)
+
     def warm(self, entries: Sequence[StoredTensor]) -> None:
         """Bring as many of these into the system's cache as it has room for, in the background."""
         room = psutil.virtual_memory().available // 2

@@ -97,10 +97,12 @@ def _expert_batches(
 ) -> Iterator[Batch]:
     routed, inputs.experts, count = inputs.experts, None, len(gate_up.parts)
     assert routed is not None
-    choices, top_k = routed.choices.flatten(), routed.choices.shape[1]
-    tokens = torch.bincount(choices, minlength=count)
-    half_tokens = torch.bincount(routed.choices[inputs.in_first_half].flatten(), minlength=count)
-    rows_by_expert = (choices.argsort(stable=True) // top_k).split(tokens.tolist())
+    top_k = routed.choices.shape[1]
+    # Each expert's rows of the first half come before its others.
+    keys = (2 * routed.choices + ~inputs.in_first_half[:, None]).flatten()
+    sizes = torch.bincount(keys, minlength=2 * count)
+    tokens, half_tokens = sizes.view(-1, 2).sum(1), sizes[::2]
+    rows_by_key = (keys.argsort(stable=True) // top_k).split(sizes.tolist())
     bytes_each = solver_bytes(gate_up.inputs, gate_up.outputs) + 4 * down.inputs**2
 
     for experts in map(Tensor.tolist, torch.arange(count).split(max(room // bytes_each, 1))):
@@ -109,17 +111,18 @@ def _expert_batches(
             gate_ups.new_zeros((len(experts), width, width), dtype=torch.float32)
             for width in (gate_up.inputs, down.inputs)
         )
-        outer_squares, inner_squares = (x.new_zeros(x.shape[:2]) for x in (outer, inner))
-        for place, expert in enumerate(experts):
-            add_expert(
-                (outer[place], inner[place]),
-                routed.rows,
-                rows_by_expert[expert],
-                gate_ups[place].to(routed.rows.dtype),
-                partial(routed.activation, expert),
-                (inputs.in_first_half, outer_squares[place], inner_squares[place]),
-            )
-        own, half = tokens[experts], half_tokens[experts]
+        for is_second in False, True:
+            if is_second:
+                outer_squares, inner_squares = (x.diagonal(0, 1, 2).clone() for x in (outer, inner))
+            for place, expert in enumerate(experts):
+                add_expert(
+                    (outer[place], inner[place]),
+                    routed.rows,
+                    rows_by_key[2 * expert + is_second],
+                    gate_ups[place].to(routed.rows.dtype),
+                    partial(routed.activation, expert),
+                )
+        own, half = (counts[experts[0] : experts[-1] + 1] for counts in (tokens, half_tokens))
         yield Batch(gate_up, experts, gate_ups, outer, own, outer_squares, half)
         del gate_ups, outer
         yield Batch(down, experts, weights.take(down, experts), inner, own, inner_squares, half)

@@ -65,18 +65,10 @@ def add_expert(
     rows: Tensor,
     gate_up: Tensor,
     activate: Callable[[Tensor], Tensor],
-    half: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> None:
-    """Add an expert's `rows` of its layer's `inputs` to the Hessians of its gate-up and its down.
-
-    `half` marks the inputs of the data's first half, and has two totals for `add_squares`.
-    """
+    """Add an expert's `rows` of the `inputs` to the Hessians of its gate-up and its down."""
     for piece in filter(len, rows.to(inputs.device).split(PIECE_VALUES // max(gate_up.shape))):
         x = inputs[piece].to(gate_up.device)
         middle = activate(x @ gate_up.T)
         add_to_hessian(totals[0], x)
         add_to_hessian(totals[1], middle)
-        if half is not None:
-            marked = half[0][piece]
-            add_squares(half[1], x, marked)
-            add_squares(half[2], middle, marked)

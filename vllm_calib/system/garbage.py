@@ -4,6 +4,9 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_blocks = 0
+"""Those of `heap_frozen` that are open."""
+
 
 @contextmanager
 def importing() -> Iterator[None]:
@@ -21,10 +24,13 @@ def importing() -> Iterator[None]:
 @contextmanager
 def heap_frozen() -> Iterator[None]:
     """Hide all present objects from the collector. A forked engine would search them nine times."""
-    was_frozen = gc.get_freeze_count()
+    global _blocks
+    was_frozen = _blocks or gc.get_freeze_count()  # which is slow if there are many
     gc.freeze()
+    _blocks += 1
     try:
         yield
     finally:
+        _blocks -= 1
         if not was_frozen:
             gc.unfreeze()

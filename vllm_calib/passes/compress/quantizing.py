@@ -63,8 +63,6 @@ class Quantizing:
         self.origin = fetched(job.model, job.engine_args, getattr(torch, dtype))
         weights = PlainWeights(self.origin, torch.device("cpu"))
         self.checkpoint = weights.checkpoint
-        self._read_ahead(weights, at_end)
-
         self.settings: dict[str, Any] = {
             "config_sha256": files.config_hash(Path(self.origin.small_files)),
             "weights_sample_sha256": files.weights_hash(self.checkpoint.shards),
@@ -79,6 +77,7 @@ class Quantizing:
             "prompts_sha256": work.prompts.spool.sha256,
         }
         self._require_same_settings()
+        self._read_ahead(weights, at_end)  # which the samples of the weights would wait behind
         self.digests = at_end.enter_context(WeightDigests(self.checkpoint.shards))
         if work.state:
             require_same_weights(self.digests, Facts(**work.state.facts), work.draft.folder)

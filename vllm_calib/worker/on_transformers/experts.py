@@ -77,7 +77,8 @@ class TappedExperts:
         self._read_inputs(x, middle[places] if self.down.used else middle, routing)
         total = self._sum_outputs(outputs[places], weights, routing)
         if not (self.is_proven or self.round_input):
-            self._prove(*(each[:PROVEN_TOKENS] for each in (x, chosen, weights, total)))
+            count = PROVEN_TOKENS if self.gate_up.used else 1  # a pass that only scores is short
+            self._prove(*(each[:count] for each in (x, chosen, weights, total)))
         return total
 
     def activation(self) -> Activation:

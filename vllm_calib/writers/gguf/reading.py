@@ -32,7 +32,7 @@ from vllm_calib.writers.gguf.stored import StoredGguf, is_gguf
 
 __all__ = ["GgufWeights", "is_gguf"]
 
-PIECE_WEIGHTS = 1 << 24
+PIECE_WEIGHTS = 1 << 25
 MERGED = ("attn_qkv_gate", "ssm_beta_alpha")
 """The names of tensors that only the converter's `merges_inputs` gives begin so."""
 SETTINGS = ("expert_used_count", "expert_weights_scale", "rope.freq_base", "rope.scaling.factor")
@@ -43,6 +43,8 @@ class Window(NamedTuple):
     """Decoded rows of one of the file's tensors."""
 
     tensor: str
+    content: Tensor
+    """The bytes of all its rows."""
     first: int
     values: Tensor
 
@@ -233,12 +235,18 @@ class GgufWeights:
         """Decode some rows, and with them those that follow, which the next expert will need."""
         window = self.window
         if not (window and window.tensor == tensor.name and window.holds(first, count)):
-            content, kind = self.stored.content(tensor.name)
-            rows = content.reshape(tensor.rows, -1)[first:][: max(PIECE_WEIGHTS // tensor.width, 1)]
-            values = self._decode(rows, kind).view(-1, tensor.width)
+            if window and window.tensor == tensor.name:
+                content = window.content
+            else:
+                reader, entry = self.weights.stored.reader, self.stored.ranges[tensor.name]
+                content = reader.read_large(entry, torch.device(self.device)).view(tensor.rows, -1)
+            rows = content[first:][: max(PIECE_WEIGHTS // tensor.width, 1)]
+            values = decode(rows, self.stored.tensors[tensor.name].tensor_type).view(
+                -1, tensor.width
+            )
             if not values.isfinite().all():
                 raise CalibError(f"{self.files[0]} gives NaN or infinity in {tensor.name}")
-            self.window = window = Window(tensor.name, first, values)
+            self.window = window = Window(tensor.name, content, first, values)
         return window.values[first - window.first :][:count]
 
     def _decode(self, content: np.ndarray, kind: GGMLQuantizationType) -> Tensor:

@@ -1,16 +1,20 @@
 """Open a GGUF model on this machine, which may be split into several files."""
 
 import re
+import struct
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFEndian, GGUFReader, Keys
+import torch
+from gguf import GGMLQuantizationType, GGUFEndian, GGUFReader, GGUFValueType, Keys
 
+from vllm_calib.checkpoint.headers import StoredTensor
 from vllm_calib.errors import CalibError, one_line
 
 SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 NO_MODEL = re.compile(r"imatrix|mmproj", re.IGNORECASE)
+LONG_ARRAY = 256
 
 
 def is_gguf(path: str | Path) -> bool:
@@ -48,6 +52,14 @@ class StoredGguf:
         self.file_bytes = sum(file.stat().st_size for file in self.files)
         self.fields = readers[0].fields
         self.tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
+        self.ranges = {
+            x.name: StoredTensor(
+                str(file), x.data_offset, x.n_bytes, x.name, torch.uint8, [x.n_bytes]
+            )
+            for file, reader in zip(self.files, readers, strict=True)
+            for x in reader.tensors
+        }
+        """Where each tensor's bytes lie."""
         if self.value(Keys.Split.LLM_KV_SPLIT_COUNT) not in (None, 0, len(self.files)):
             raise CalibError(f"{path} is one of several splits, and is not named as llama.cpp does")
         if rotated := [key for key in self.fields if ".hadamard." in key]:
@@ -70,10 +82,28 @@ class StoredGguf:
         return self.fields[key].contents() if key in self.fields else None
 
 
+class _ReaderOfTensors(GGUFReader):
+    """Skips the values of long arrays, since to parse a vocabulary takes many seconds."""
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type != GGUFValueType.ARRAY or self.endianess != GGUFEndian.LITTLE:
+            return super()._get_field_parts(orig_offs, raw_type)
+        content, end = self.data.data, orig_offs + 12
+        kind, count = struct.unpack_from("<IQ", content, orig_offs)
+        if count < LONG_ARRAY or kind == GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        if kind == GGUFValueType.STRING:
+            for _ in range(count):
+                end += 8 + struct.unpack_from("<Q", content, end)[0]
+        else:
+            end += count * np.dtype(self.gguf_scalar_to_np[GGUFValueType(kind)]).itemsize
+        return end - orig_offs, [], [], [GGUFValueType.ARRAY, GGUFValueType(kind)]
+
+
 def _open(file: Path) -> GGUFReader:
     try:
-        reader = GGUFReader(file)
-    except (OSError, ValueError, IndexError, KeyError, OverflowError) as error:
+        reader = _ReaderOfTensors(file)
+    except (OSError, struct.error, ValueError, IndexError, KeyError, OverflowError) as error:
         raise CalibError(f"cannot read {file} as GGUF: {one_line(error)}") from error
     if reader.endianess != GGUFEndian.LITTLE:
         raise CalibError(f"cannot read {file}, which is big-endian")

@@ -127,9 +127,13 @@ class GgufWriter:
             row_bytes = self.places[route.tensor].size // self.matrices[route.tensor].rows
             assert blocks.dtype == torch.uint8 and blocks.shape[2] == row_bytes, route.tensor
             self.rows_written[route.tensor] += len(rows)
-        self.writes.append(self.pool.submit(self._write, pieces, blocks.cpu().numpy()))
+        pinned = blocks.to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream().record_event() if blocks.is_cuda else None
+        self.writes.append(self.pool.submit(self._write, pieces, pinned.numpy(), copied))
 
-    def _write(self, pieces: list[FilePiece], blocks: np.ndarray) -> None:
+    def _write(self, pieces: list[FilePiece], blocks: np.ndarray, copied: Any) -> None:
+        if copied is not None:
+            copied.synchronize()
         for matrix, rows, route in pieces:
             file, start, _ = self.places[route.tensor]
             start += route.first_row * blocks.shape[2]
