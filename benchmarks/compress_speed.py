@@ -79,12 +79,14 @@ def warming_up(like: Path, changes: dict[str, Any], given: argparse.Namespace) -
             data, checkout = streaming.write_data(folder / "ids.jsonl", 64), None
             if any(map(is_for_gguf, given.schemes)):
                 checkout = prepare_for_gguf(model, folder / "llama.cpp", given.llama_cpp)
-            jobs = (",".join(fitting.ERRORS) if "--size" in x else x for x in given.schemes)
+            jobs = [job for job in given.schemes if "--size" not in job]
+            if len(jobs) < len(given.schemes):  # a size may take any type
+                jobs += [",".join(list(fitting.ERRORS)[first::4]) for first in range(4)]
             commands = [
                 command(model, data, folder / str(n), job, checkout if is_for_gguf(job) else None)
                 for n, job in enumerate(jobs)
             ]
-            list(pool.map(lambda words: streaming.watched(words, 16, {}), commands))
+            list(pool.map(lambda words: streaming.watched(words, 12, {}), commands))
 
         running = pool.submit(run_all)
         yield
@@ -152,6 +154,14 @@ def prepare_for_gguf(model: Path, folder: Path, checkout: str | None) -> str:
     return str(folder)
 
 
+def serve(result: Path, site: str) -> dict[str, Any]:
+    """Have the vLLM in `site` start on a result, and score a prompt."""
+    variables = os.environ | {"PYTHONPATH": site, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    words = [sys.executable, str(streaming.HERE / "served_result.py"), str(result)]
+    printed = subprocess.run(words, env=variables, check=True, stdout=subprocess.PIPE).stdout
+    return json.loads(printed.splitlines()[-1])
+
+
 def time_ggml(library: str, layers: int) -> dict[str, Any]:
     """Time llama-quantize's own rounding on all cores, for an eighth of a layer's experts.
 
@@ -209,6 +219,7 @@ def main() -> None:
     parser.add_argument("--out-under", help="where results go, if the disk lacks 80 GB")
     parser.add_argument("--cold", action="store_true", help="do not compile the kernels first")
     parser.add_argument("--libggml", help="llama.cpp's libggml-base.so, to time its rounding too")
+    parser.add_argument("--serve-with", metavar="DIR", help="a stock vLLM that serves each result")
     raw_results.add_flag(parser)
     given = parser.parse_args()
     found: dict[str, Any] = {"gpu": gpus.visible()[0].name}
@@ -225,10 +236,12 @@ def main() -> None:
             for scheme in given.schemes:
                 with TemporaryDirectory(dir=given.out_under) as results:
                     own = checkout if is_for_gguf(scheme) else None
-                    measured = measure(model, Path(results, "out"), gib, scheme, own)
-                found.setdefault(name, []).append({"scheme": scheme} | measured)
-                print(json.dumps(found[name][-1]), file=sys.stderr)
-                raw_results.write(given, found)
+                    measured = measure(model, out := Path(results, "out"), gib, scheme, own)
+                    found.setdefault(name, []).append({"scheme": scheme} | measured)
+                    print(json.dumps(found[name][-1]), file=sys.stderr)
+                    raw_results.write(given, found)
+                    if given.serve_with and not own:
+                        found[name][-1]["served"] = serve(out, given.serve_with)
             if given.peer_python and name == "qwen":
                 layers = changes["num_hidden_layers"]
                 found["peer"] = measure_peer(

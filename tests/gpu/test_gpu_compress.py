@@ -5,7 +5,6 @@ Each gives the predictions of the expanded weights, or fails to start if the car
 
 import json
 import os
-import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
@@ -23,7 +22,8 @@ from helpers.processes import TESTS, run, write_jsonl
 pytestmark = pytest.mark.gpu
 
 FAMILIES = [name for name in [*tiny_models.MODELS, "nemotron_latent"] if name != "gpt_oss"]
-NEEDS = {"deepseek_v32": "deep_gemm", "glm_moe_dsa": "deep_gemm"}
+NEEDS = {"deepseek_v32": "deep_gemm", "glm_moe_dsa": "deep_gemm", "glm5_next": "deep_gemm"}
+NEEDS |= {"qwen4_moe": "cutlass", "minimax_m3_vl": "cutlass"}
 UNGROUPED = {"n_group": 1, "topk_group": 1}
 SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "head_dim": 64}
 SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3}
@@ -34,18 +34,18 @@ FOR_KERNELS = {
     **dict.fromkeys(["qwen3_next", "qwen3_5_moe", "qwen3_5"], LINEAR_HEADS),
     **dict.fromkeys(["glm4_moe_lite", "kimi_k25"], LATENT_HEADS),
     "llama4": {"attention_chunk_size": 64},
+    "mimo_v2_flash": {"sliding_window_size": 128},  # Transformers' window is one longer than vLLM's
     "qwen3_vl_moe": {"moe_intermediate_size": 384},  # Transformers would not transpose a square
 }
 """Sizes as published models have them, where a kernel takes no others."""
 DERIVED = ["mimo_v2_flash", "step3p7", "qwen4_moe", "minimax_m3_vl", "glm5_next"]
-LACKING = re.compile(r"No module named '(cutlass|deep_gemm|flashinfer|tilelang)|DeepGEMM")
-"""A derived family's own kernels may need one of these."""
+SOME_8_BITS = "mixed --size 9MB --tensor-type layers.2=w8a16 --tensor-type .=w4a16"
 FEW_BITS = "mixed --size 9MB --tensor-type 0.{0}=w2a16 --tensor-type 1.{0}=w3a16"
 FEW_BITS += " --tensor-type 2.{0}=w16a16 --tensor-type .=w4a16"
 PRUNE = "w4a16 --prune 0.25 --by random"
 CASES = {name: (name, {}, "w4a16") for name in FAMILIES + DERIVED} | {
     **{f"qwen3_moe-{s}": ("qwen3_moe", {}, s) for s in ("w8a16", "nvfp4a16", "nvfp4", "fp8")},
-    "qwen3_moe-mixed": ("qwen3_moe", {}, "mixed --size 4.55MB"),
+    "qwen3_moe-mixed": ("qwen3_moe", {}, SOME_8_BITS),
     "qwen3_moe-few-bits": ("qwen3_moe", {"mlp_only_layers": []}, FEW_BITS.format("experts")),
     "llama-few-bits": ("llama", {"intermediate_size": 256}, FEW_BITS.format("(self_attn|mlp)")),
     "granitemoe-nvfp4a16": ("granitemoe", {}, "nvfp4a16"),
@@ -83,7 +83,9 @@ def folder(request, tmp_path_factory):
     for case in cases:
         family, changes, words = CASES[case]
         if family in DERIVED:
-            model = shrunk_models.save(family, folder / case / "model")
+            model = shrunk_models.save(
+                family, folder / case / "model", **FOR_KERNELS.get(family, {})
+            )
         else:
             changes = tiny_models.widened(family) | FOR_KERNELS.get(family, {}) | changes
             model = tiny_models.save(family, folder / case / "model", **changes)
@@ -126,7 +128,7 @@ def arguments(case, release):
 @pytest.mark.parametrize("case", CASES)
 def test_it_is_served_rightly_or_refused(case, release, folder):
     if not can_run(case):
-        pytest.skip(f"its attention needs {NEEDS[case]}")
+        pytest.skip(f"its kernels need {NEEDS[case]}")
     if case in DERIVED and release == "pinned":
         pytest.skip("its card names only the current release")
     folder, scheme = folder / case, CASES[case][2].split()[0]
@@ -135,8 +137,6 @@ def test_it_is_served_rightly_or_refused(case, release, folder):
     log, answer = (folder / f"{release}.log").read_text(), folder / f"{release}.json"
     if not answer.exists():
         print(f"{case}, {release}: {log.splitlines()[-1][:200]}")
-        if case in DERIVED and (lacking := LACKING.search("".join(log.splitlines()[-3:]))):
-            pytest.skip(f"its kernels need more than is installed: {lacking[0]}")
         is_announced = "Stock vLLM 0.21.0 refuses it" in " ".join(record["loaders"])
         lacks_config_keys = CASES[case][0] == "gemma4" and "per-layer attribute" in log
         assert release == "pinned" and (is_announced or lacks_config_keys), log[-3000:]

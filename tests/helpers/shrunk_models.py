@@ -68,7 +68,7 @@ CHANGES = {
     "qwen4_exp": INDEXER,
     "step3p7": {"sliding_window": 24, "num_sliding_attention_heads": 4}
     | {"use_moe_router_bias": True, "need_fp32_gate": True, "norm_expert_weight": True}
-    | {"architectures": ["Step3p5ForCausalLM"]},
+    | {"architectures": ["Step3p5ForCausalLM"], "use_head_wise_attn_gate": True},
 }
 """What a kind needs beside those sizes, and keys of its published config that only vLLM reads."""
 

@@ -67,7 +67,7 @@ def test_a_job_resumes_from_the_stage_that_it_saved(words, tmp_path, monkeypatch
     """The first stage's time is not known beforehand, so only the second one is saved."""
     assert command(*words, "--out", tmp_path / "whole") == 0
     keep_on_device(monkeypatch)
-    monkeypatch.setattr("vllm_calib.passes.compress.quantizing.SAVE_SECONDS", 1e-3)
+    monkeypatch.setattr("vllm_calib.passes.compress.quantizing.SAVE_SECONDS", 0)
     words += "--out", tmp_path / "out", "--resume"
     dying = forked.on_write("open", "state.tmp", 2, forked.kill)
     assert forked.command(*words, before=dying).status == -9

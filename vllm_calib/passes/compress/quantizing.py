@@ -41,8 +41,9 @@ from vllm_calib.worker import calls
 from vllm_calib.writers.compressed_tensors import group_sizes_in
 from vllm_calib.writers.mixed import allocate_for_vllm
 
-SAVE_SECONDS = 60
-"""To save a million tokens' hidden states takes as long as a stage of a small model does."""
+SAVE_SECONDS, SAVE_SECONDS_A_GB = 60, 10
+"""Between two saves of hidden states that the device keeps: at least both. A disk takes about half
+a second for a GB, so the saves cost a twentieth of the time at most."""
 
 
 class Quantizing:
@@ -129,7 +130,8 @@ class Quantizing:
         gather = calls.Gather(self._orders(), self.recipe.method, on_device, gguf_order)
         schemes = [*self.recipe.vllm_schemes, *self.recipe.gguf_schemes]
         unsaved: list[int] = []
-        for stage in each_stage(feed, stages, spool, job.progress, state.checksum, SAVE_SECONDS):
+        seconds = max(SAVE_SECONDS, SAVE_SECONDS_A_GB * streamed.hidden_bytes / 1e9)
+        for stage in each_stage(feed, stages, spool, job.progress, state.checksum, seconds):
             unsaved += stage.layers
             # The last stage also copies the draft layers.
             layers_read = list(self.digests.ranges) if stage.is_last else unsaved
