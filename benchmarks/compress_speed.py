@@ -81,7 +81,8 @@ def warming_up(like: Path, changes: dict[str, Any], given: argparse.Namespace) -
                 checkout = prepare_for_gguf(model, folder / "llama.cpp", given.llama_cpp)
             jobs = [job for job in given.schemes if "--size" not in job]
             if len(jobs) < len(given.schemes):  # a size may take any type
-                jobs += [",".join(list(fitting.ERRORS)[first::4]) for first in range(4)]
+                types = [name for name in fitting.ERRORS if name in GGUF_SCHEMES]
+                jobs += [",".join(types[first::4]) for first in range(4)]
             commands = [
                 command(model, data, folder / str(n), job, checkout if is_for_gguf(job) else None)
                 for n, job in enumerate(jobs)
@@ -217,7 +218,7 @@ def main() -> None:
     parser.add_argument("--peer-python", help="with peer-requirements.txt, to time it on qwen too")
     parser.add_argument("--peer-batch", type=int, default=32, help="prompts in its batches")
     parser.add_argument("--out-under", help="where results go, if the disk lacks 80 GB")
-    parser.add_argument("--cold", action="store_true", help="do not compile the kernels first")
+    parser.add_argument("--cold", action="store_true", help="skip the short jobs that compile kernels")
     parser.add_argument("--libggml", help="llama.cpp's libggml-base.so, to time its rounding too")
     parser.add_argument("--serve-with", metavar="DIR", help="a stock vLLM that serves each result")
     raw_results.add_flag(parser)

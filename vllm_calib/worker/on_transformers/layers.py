@@ -27,6 +27,7 @@ class LoadedLayers:
 
     def load(self, stage: int) -> None:
         self.loaded = self.plan.layers(stage)
+        torch.cuda.empty_cache()  # which holds what a solver has left
         for layer in self.loaded:
             self.keys += (keys := self.weights.keys_of(layer))
             self.weights.load(keys)
@@ -37,8 +38,10 @@ class LoadedLayers:
             self.weights.plain.warm(self.weights.names_of(keys))
 
     def unload(self) -> None:
-        self.weights.unload(self.keys)
-        self.keys = []
+        if self.keys:
+            self.weights.unload(self.keys)
+            self.keys = []
+            torch.cuda.empty_cache()  # whose pieces would not suit the solver
 
     def named_parameters(self) -> Iterator[tuple[str, Any]]:
         keys = [*self.outer_keys, *self.keys]
