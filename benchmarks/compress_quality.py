@@ -8,6 +8,7 @@ import json
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,20 @@ def put(model: Any, weights: dict[str, torch.Tensor], layers: int) -> None:
             place = model.get_parameter(name)
         assert (place - weight).norm() < 0.5 * weight.norm(), name
         place.copy_(weight)
+
+
+def scores_of(
+    model: str, results: Sequence[Path], texts: dict[str, torch.Tensor], work: Path
+) -> list[dict[str, Any]]:
+    """Score results of all layers. Each one's scores are kept in `work`."""
+    judge, found = None, []
+    for result in results:
+        if not (file := work / f"{result.name}-scores.json").exists():
+            judge = judge or scoring.Judge(model, texts, work / "original.pt")
+            put(judge.model, rounded(result), judge.model.config.num_hidden_layers)
+            file.write_text(json.dumps(judge.scores()))
+        found.append(json.loads(file.read_text()))
+    return found
 
 
 def made(name: str, scheme: str, model: Path, data: Path, given: argparse.Namespace) -> Path:

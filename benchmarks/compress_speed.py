@@ -218,7 +218,9 @@ def main() -> None:
     parser.add_argument("--peer-python", help="with peer-requirements.txt, to time it on qwen too")
     parser.add_argument("--peer-batch", type=int, default=32, help="prompts in its batches")
     parser.add_argument("--out-under", help="where results go, if the disk lacks 80 GB")
-    parser.add_argument("--cold", action="store_true", help="skip the short jobs that compile kernels")
+    parser.add_argument(
+        "--cold", action="store_true", help="skip the short jobs that compile kernels"
+    )
     parser.add_argument("--libggml", help="llama.cpp's libggml-base.so, to time its rounding too")
     parser.add_argument("--serve-with", metavar="DIR", help="a stock vLLM that serves each result")
     raw_results.add_flag(parser)

@@ -62,7 +62,8 @@ def compress(given: argparse.Namespace, schemes: list[str], prune: float = 0) ->
     """Give each scheme's file. Those that --work lacks are solved in one job."""
 
     def find(scheme: str) -> Path | None:
-        return next(given.work.glob(f"ours-{prune:g}-*/**/*-{scheme.upper()}.gguf"), None)
+        files = given.work.glob(f"ours-{prune:g}-*/*-{scheme.upper()}.gguf")
+        return next(files, None)
 
     if missing := [scheme for scheme in schemes if not find(scheme)]:
         flags = ["--scheme", ",".join(missing), "--llama-cpp", given.llama_cpp, "--no-check"]

@@ -3,7 +3,10 @@
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,12 +49,8 @@ class Peer(NamedTuple):
         """Have llama-quantize give each tensor its type."""
         target = self.original.with_name(name)
         if not target.exists():
-            lines = (f"^{re.escape(key)}$={kind}\n" for key, kind in types.items() if kind != "F32")
-            (listed := target.with_suffix(".types")).write_text("".join(lines))
-            flags = ["--imatrix", self.imatrix, "--tensor-type-file", listed]
-            flags += ["--token-embedding-type", types["token_embd.weight"]]
             self._write_with_known_tensors(source := target.with_suffix(".source"), types)
-            make(target, "llama-quantize", *flags, source, ..., "Q8_0", self.threads)
+            self._run_quantize(source, target, types, "--imatrix", self.imatrix)
             source.unlink()
         if types_in(target) != types:
             raise SystemExit(f"{target} does not have the types that were asked for")
@@ -63,12 +62,31 @@ class Peer(NamedTuple):
         logits = text.with_suffix(".logits")
         make(logits, "llama-perplexity", "-m", self.original, *flags, ...)
         if not (log := text.with_name(f"{text.stem}-{file.stem}.log")).exists():
-            words = "llama-perplexity", "-m", file, *flags, logits, "--kl-divergence"
-            log.write_bytes(subprocess.check_output([*map(str, words)], stderr=subprocess.STDOUT))
+            with self._without_codebooks(file) as scored:
+                words = "llama-perplexity", "-m", scored, *flags, logits, "--kl-divergence"
+                printed = subprocess.check_output([*map(str, words)], stderr=subprocess.STDOUT)
+            log.write_bytes(printed)
         means = np.array(RUNNING_KL.findall(log.read_text()), dtype=float)
         if len(means) != windows:
             raise SystemExit(f"{log} has the KL of {len(means)} windows, and not of {windows}")
         return np.diff(means * np.arange(1, windows + 1), prepend=0)
+
+    def _run_quantize(self, source: Path, target: Path, types: dict[str, str], *more: Any) -> None:
+        lines = (f"^{re.escape(key)}$={kind}\n" for key, kind in types.items() if kind != "F32")
+        (listed := target.with_suffix(".types")).write_text("".join(lines))
+        flags = "--tensor-type-file", listed, "--token-embedding-type", types["token_embd.weight"]
+        make(target, "llama-quantize", *more, *flags, source, ..., "Q8_0", self.threads)
+
+    @contextmanager
+    def _without_codebooks(self, file: Path) -> Iterator[Path]:
+        """Give a copy that has Q8_0 in place of codebook types, which a CPU scores far faster."""
+        types = types_in(file)
+        wider = {name: "Q8_0" for name, kind in types.items() if kind.startswith(("IQ2", "IQ3"))}
+        with TemporaryDirectory(dir=self.original.parent) as folder:
+            if wider:
+                copy = Path(folder, "wider.gguf")
+                self._run_quantize(file, copy, types | wider, "--allow-requantize")
+            yield copy if wider else file
 
     def _write_with_known_tensors(self, file: Path, types: dict[str, str]) -> None:
         """Copy the original, but take each tensor that llama-quantize has made in its type before.

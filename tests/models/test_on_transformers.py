@@ -40,10 +40,11 @@ def current():
         yield loader
 
 
-def assert_loads(current, out, quantized):
+def assert_loads(current, out, *quantized):
     """The current vLLM's loader puts each weight where that of the expanded result goes."""
     loaded = current(out, expand(out, out.with_name("for-loader")))
-    assert loaded["wrong"] == [] and any(quantized in name for name in loaded["quantized"])
+    assert loaded["wrong"] == []
+    assert all(any(part in name for name in loaded["quantized"]) for part in quantized)
     assert "It is for vLLM 0.36" in (out / "README.md").read_text()
 
 
@@ -78,7 +79,8 @@ def test_the_newest_families_are_run_pruned_and_compressed(kind, shrunk, current
     derived_checks.check_prune(shrunk(kind), run, tmp_path)
     out = derived_checks.check_compress(shrunk(kind), tmp_path)
     if kind != "deepseek_v4":  # which vLLM reads only under its published names
-        assert_loads(current, out, "w13")
+        has_more = kind in ("step3p7", "minimax_m3_vl", "qwen4_moe")
+        assert_loads(current, out, "w13", *["o_proj"] * has_more)
 
 
 def test_deepseek_v4_is_read_as_it_is_published(shrunk, current, tmp_path):

@@ -52,7 +52,7 @@ def test_gguf_decodes_the_weights_that_were_chosen(format):
     hessians, tokens = x.mT @ x, torch.tensor([2000, 2000], device=DEVICE)
     factors = group_gptq.factor(hessians, tokens, format.group_size, format.vector_size)
     for rounded in (
-        group_gptq.solve(weights, hessians, factors, format).rounded,
+        group_gptq.solve(weights, hessians, factors, format, are_experts=True).rounded,
         group_gptq.round_with_feedback(weights, format.choose_units(weights), factors, format),
         group_gptq.round_without_feedback(weights, None, format),
     ):

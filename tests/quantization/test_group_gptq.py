@@ -96,6 +96,19 @@ def test_feedback_beats_the_same_search_without_it(format):
     assert (losses < 0.5 * row_losses(weights, searched, hessians).sum(1)).all()
 
 
+@pytest.mark.parametrize("name", ["q2_k", "iq2_xs", "q4_0"])
+def test_an_experts_rows_grow_back_by_half_of_what_they_shrank(name):
+    format, (weights, hessians, tokens) = GGML_FORMATS[name], problem(20_000)
+    factors, plain = solve(weights, hessians, tokens, format)
+    grown = group_gptq.solve(weights, hessians, factors, format, are_experts=True)
+    before, after = (
+        (exact(weights) * exact(x.rounded.dequantize())).sum(1) / (exact(weights) ** 2).sum(1)
+        for x in (plain, grown)
+    )
+    assert before.mean() < 0.999 and torch.equal(plain.rounded.levels, grown.rounded.levels)
+    np.testing.assert_allclose(after, before**0.5, atol=1e-3)
+
+
 @some_formats
 def test_no_row_is_worse_than_plain_rounding_whatever_the_data(format):
     weights, hessians, tokens = problem(0, 1, 7, 500, 500, 500, 500)

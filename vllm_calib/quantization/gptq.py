@@ -27,6 +27,7 @@ EXPERTS_TRUST = 0.7
 LEAST_TYPICAL = 0.1
 """The typical variance is the median, since a few inputs may dwarf the rest. It is at least this
 share of the mean."""
+MOST_SHRINKAGE = 1.25
 FACTORED_ALONE = 4096
 """From this width, cuSOLVER is faster on one matrix at a time: twice, at 7,168 on an H100."""
 
@@ -68,6 +69,17 @@ def solve(
         del scaled
         rounded = Rounded(levels, scales, nearest.global_scales)
     return keep_better_rows(weights, hessians, rounded, nearest)
+
+
+def regrowth(weights: Tensor, rounded: Tensor) -> Tensor:
+    """Give the factor for each output, as [matrix, 1, output], that undoes half its shrinkage.
+
+    The rounding with the least error shrinks a row. Noise averages out over a token's experts, but
+    all of them shrink alike, and in each of their three matrices. To undo all of it is too much,
+    since GPTQ has made up for a part on the inputs that are common.
+    """
+    ratios = weights.square().sum(1, keepdim=True) / (weights * rounded).sum(1, keepdim=True)
+    return ratios.nan_to_num_(1).clamp_(1 / MOST_SHRINKAGE, MOST_SHRINKAGE).sqrt_()
 
 
 def keep_better_rows(

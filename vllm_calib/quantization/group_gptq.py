@@ -105,12 +105,18 @@ def _invert(lower: Tensor) -> Tensor:
 
 
 def solve(
-    weights: Tensor, hessians: Tensor, factors: GroupFactors | None, format: GgmlFormat
+    weights: Tensor,
+    hessians: Tensor,
+    factors: GroupFactors | None,
+    format: GgmlFormat,
+    are_experts: bool = False,
 ) -> gptq.Solved[RoundedBlocks]:
     """Quantize by GPTQ, or without `factors` by round-to-nearest. `hessians` give the losses."""
     nearest, rounded = round_without_feedback(weights, None, format), None
     if factors is not None:
         rounded = round_with_feedback(weights, nearest.units, factors, format)
+        if are_experts:
+            rounded = format.enlarged(rounded, gptq.regrowth(weights, rounded.dequantize()))
     return gptq.keep_better_rows(weights, hessians, rounded, nearest)
 
 

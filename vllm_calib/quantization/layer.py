@@ -115,7 +115,9 @@ class _Solver:
         if self.method == "gptq":
             self._factor(hessians if followed is None else followed, format, order)
         if isinstance(format, GgmlFormat):
-            return group_gptq.solve(weights, hessians, self.factors, format)
+            return group_gptq.solve(
+                weights, hessians, self.factors, format, self.batch.matrix.is_expert
+            )
         return gptq.solve(weights, hessians, self.factors, format)
 
     def _factor(self, hessians: Tensor, format: Format | GgmlFormat, order: ColumnOrder) -> None:

@@ -32,6 +32,11 @@ GROUP_KEYS = (
 PLAIN_PRODUCT = re.compile(r"\w+\.\w+|.*share\w*\.\w+")
 """A layer's linear modules that read each token once: not those of an indexer, for example."""
 LLAMAS_MODULES = re.compile(r"self_attn\.(qkv|o)_proj|mlp\.(gate_up|down)_proj")
+LOADS_LLAMAS = (
+    *("Step3p7ForConditionalGeneration", "MiniMaxM3SparseForConditionalGeneration"),
+    "Qwen4MoeForConditionalGeneration",
+)
+"""The MoEs of which the tests show that vLLM 0.36's loader takes those modules quantized too."""
 NOTHING = re.compile(r"(?!)")
 ONE_EXPERT = re.compile(r"(.*)experts\.\d+\.(\w+)\.weight")
 DRAFT_PREFIXES = "mtp.", "model.mtp.", "language_model.mtp.", "language_model.model.mtp."
@@ -59,7 +64,7 @@ def describe(config: dict[str, Any]) -> Family:
         dense=lambda config, index: [],
         defaults={key: _setting(skeleton, key) for key in sizes}
         | {"num_hidden_layers": len(layers)},
-        loads_quantized=NOTHING if moe else LLAMAS_MODULES,
+        loads_quantized=NOTHING if moe and skeleton.name not in LOADS_LLAMAS else LLAMAS_MODULES,
         draft_keys=tuple(key for key in DRAFT_KEYS if key in text),
         draft_prefixes=DRAFT_PREFIXES,
         suits_sglang=False,

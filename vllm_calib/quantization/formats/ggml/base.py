@@ -53,6 +53,8 @@ class GgmlFormat(WeightFormat[RoundedBlocks]):
     """The inputs that share a scale."""
     vector_size: ClassVar[int] = 1
     """The inputs that are rounded together."""
+    stored_units: ClassVar[int] = 1
+    """A block's float16 holds so many units."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -88,6 +90,11 @@ class GgmlFormat(WeightFormat[RoundedBlocks]):
     def fields(self, block: Block) -> list[Tensor]:
         """Make the bytes of a block's fields, in the order of the file."""
 
+    def enlarged(self, rounded: RoundedBlocks, factors: Tensor) -> RoundedBlocks:
+        """Multiply each output's weights by its factor, as nearly as its float16 numbers can."""
+        stored = rounded.units * (self.stored_units * factors[:, :, None])
+        return rounded._replace(units=round_to_half(stored) / self.stored_units)
+
     def takes(self, outputs: int, inputs: int) -> bool:
         return inputs % self.block_weights == 0
 
@@ -99,6 +106,10 @@ class GgmlFormat(WeightFormat[RoundedBlocks]):
         blocks = rounded.units.shape[1]
         block = Block(*(x.mT.contiguous().unflatten(2, (blocks, -1)) for x in numbers))
         return {"blocks": torch.cat(self.fields(block), 3).flatten(2)}
+
+
+def round_to_half(x: Tensor) -> Tensor:
+    return x.clamp(-LARGEST_HALF, LARGEST_HALF).half().float()
 
 
 def round_up_to_half(x: Tensor) -> Tensor:

@@ -29,8 +29,6 @@ class CodebookFormat(GgmlFormat):
     vector_size = VECTOR
     has_parity: ClassVar[bool]
     """Whether it stores 7 of each 8 signs, and the last makes the number of minuses even."""
-    stored_units: ClassVar[int]
-    """A block's float16 holds so many units."""
     typical: ClassVar[float]
     """The `typical_size` of a group's levels at its best scale."""
     headroom: ClassVar[float] = 1.2
@@ -86,7 +84,6 @@ class Iq3S(CodebookFormat):
     ggml_type = GGMLQuantizationType.IQ3_S
     group_size = 32
     has_parity = False
-    stored_units = 1
     typical = 8.5
 
     def fields(self, block: Block) -> list[Tensor]:

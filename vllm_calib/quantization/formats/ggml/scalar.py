@@ -12,7 +12,12 @@ from vllm_calib.kernels.solver.round_scalars import (
     round_scalars_numba,
     round_scalars_triton,
 )
-from vllm_calib.quantization.formats.ggml.base import GgmlFormat, round_up_to_half
+from vllm_calib.quantization.formats.ggml.base import (
+    GgmlFormat,
+    RoundedBlocks,
+    round_to_half,
+    round_up_to_half,
+)
 
 Trials = tuple[tuple[float, float], ...]
 GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -39,6 +44,11 @@ class ScalarFormat(GgmlFormat):
         needed = torch.stack([scales, offsets], 2).abs_()
         largest = needed.unflatten(1, (-1, self.block_weights // self.group_size)).amax(2)
         return round_up_to_half(largest * (self.headroom / grid.multiples[1]))
+
+    def enlarged(self, rounded: RoundedBlocks, factors: Tensor) -> RoundedBlocks:
+        if self.grid.multiples is not None:
+            return super().enlarged(rounded, factors)
+        return rounded._replace(multiples=round_to_half(rounded.multiples * factors[:, :, None]))
 
     def round_groups(self, groups: Groups, search: bool) -> Choice:
         trials = _trials_on(groups.targets.device, self)
