@@ -186,11 +186,13 @@ def test_killed_it_leaves_no_model_and_goes_on(results, wide, data, tmp_path):
         ("draft-v1", "--scheme fp8"),
         ("draft-v1-granite", "--scheme w4a16 --prune 0.3"),
         ("draft-v2", "--scheme w8a16,fp8"),
+        ("draft-v2-mixed", "--scheme mixed --size 27KB"),
+        ("draft-v3", "--scheme mixed --size 27KB"),
     ],
 )
 def test_a_stored_draft_resumes_and_keeps_its_finished_layer(fixture, flags, tmp_path):
     given = shutil.copytree(TESTS / "fixtures" / fixture, tmp_path / "given")
-    model = TESTS / "fixtures" / fixture.replace("v2", "v1") / "model"
+    model = TESTS / "fixtures" / (fixture if "v1" in fixture else "draft-v1") / "model"
     layers = (given / "out.partial/model").rglob("*.safetensors")
     finished = {path.parent.name: load_file(path) for path in layers}
     words = "compress", model, "--data", given / "ids.jsonl", *flags.split()
@@ -210,6 +212,11 @@ def test_a_stored_draft_resumes_and_keeps_its_finished_layer(fixture, flags, tmp
         # It began when counts went in fours, and attention of this width was spared.
         assert json.loads((out / "config.json").read_text())["num_local_experts"] == 44
         assert [len(layer) for layer in record_of(out)["layers"].values()] == [2, 4]
+    elif "mixed" in flags:
+        layers = {"mlp.down_proj": [0, 1], "mlp.gate_up_proj": [0]}
+        assert record_of(out)["other_bits"] == {"8": layers}
+        down, up = (written[f"model.layers.1.mlp.{n}_proj.weight_packed"] for n in ("down", "up"))
+        assert (down.nbytes, up.nbytes) == (32 * 32, 32 * 32 // 2)
     elif fixture == "draft-v1":
         assert command(*words, "--out", tmp_path / "whole") == 0
         later = [expanded_tensors(folder) for folder in (out, tmp_path / "whole")]

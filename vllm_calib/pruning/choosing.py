@@ -118,7 +118,7 @@ def plan_pruning(config: dict[str, Any], how: Pruning) -> tuple[dict[str, Any], 
 
 def prunings_to_try(config: dict[str, Any], auto: Pruning) -> list[Pruning]:
     """List the counts that `--prune auto` may keep, most first, as far as the router allows."""
-    shape, counts = Shape(config), set()
+    shape, counts = Shape(config), set[int]()
     abilities.require("prune", config, shape.has_experts)
     for ratio in AUTO_RATIOS:
         with suppress(CalibError):
