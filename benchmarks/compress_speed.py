@@ -37,6 +37,7 @@ CASES = {
     "qwen-whole": (streaming.QWEN, {"num_hidden_layers": 48}, 24),
     "deepseek-v4": (streaming.HERE / "deepseek-v4-flash-shape", {}, 70),
     "deepseek": (streaming.DEEPSEEK, {"num_hidden_layers": 3, "first_k_dense_replace": 0}, 70),
+    "deepseek-24": (streaming.DEEPSEEK, {"num_hidden_layers": 3, "first_k_dense_replace": 0}, 24),
 }
 """The shape, its changes, and the GiB of the GPU that may be used."""
 ANY_TOKENIZER = """

@@ -61,7 +61,7 @@ class Peer(NamedTuple):
         flags += ["-b", WINDOW, "--no-escape", "--no-warmup", "--kl-divergence-base"]
         logits = text.with_suffix(".logits")
         make(logits, "llama-perplexity", "-m", self.original, *flags, ...)
-        if not (log := text.with_name(f"{text.stem}-{file.stem}.log")).exists():
+        if not (log := file.with_name(f"{text.stem}-{file.stem}.log")).exists():
             with self._without_codebooks(file) as scored:
                 words = "llama-perplexity", "-m", scored, *flags, logits, "--kl-divergence"
                 printed = subprocess.check_output([*map(str, words)], stderr=subprocess.STDOUT)

@@ -16,6 +16,12 @@ from helpers.processes import ROOT, run, write_jsonl
 from vllm_calib import CalibError, calibrate, open_run
 from vllm_calib.engine.compiling import unless_it_pays
 from vllm_calib.engine.flags import parse_engine_flags
+from vllm_calib.engine.launch import Launch
+from vllm_calib.engine.stages import streamed_launch
+from vllm_calib.models.shape import Shape
+from vllm_calib.planning.compression import INPUT_RANGES
+from vllm_calib.planning.setup import Device, Setup
+from vllm_calib.planning.stages import for_solving
 from vllm_calib.system import gpus
 
 GIB = 1 << 30
@@ -89,6 +95,28 @@ def test_a_model_that_does_not_fit_is_streamed(plan, tmp_path):
     ]:
         found = plan(*words)
         assert found.status == 1 and cause in found.error, words
+
+
+@pytest.mark.parametrize(
+    ("gib", "given", "step", "fits"),
+    [
+        (80, {}, None, True),
+        (24, {}, 2048, True),
+        (24, {"max_num_batched_tokens": 8192}, 8192, False),
+        (16, {}, None, False),
+    ],
+)
+def test_compress_takes_smaller_steps_where_a_layer_needs_the_room(
+    gib, given, step, fits, tmp_path
+):
+    shape = Shape(json.loads((DEEPSEEK / "config.json").read_text()))
+    setup = Setup(shape, INPUT_RANGES, given, Device("card", gib * GIB, gib * GIB))
+    streamed = for_solving(setup, "auto", tokens=1000)
+    launch, _ = streamed_launch(Launch("model", given, INPUT_RANGES), streamed, tmp_path)
+    assert launch.arguments.get("max_num_batched_tokens") == step
+    assert (streamed.memory.fault is None) == fits
+    # The experts' solver gets their own 10.5 GiB, and not the little that a dense layer frees.
+    assert streamed.solver_room > 10.5 * GIB
 
 
 def test_fp8_is_expanded_on_a_card_that_lacks_it(plan, monkeypatch):

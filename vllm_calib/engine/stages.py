@@ -13,7 +13,7 @@ from vllm_calib.engine.launch import Launch, marked, runner_of
 from vllm_calib.errors import CalibError
 from vllm_calib.models.shape import Shape
 from vllm_calib.planning.setup import Device, Setup, workers_of
-from vllm_calib.planning.stages import HiddenPlace, Streamed, adds_residual
+from vllm_calib.planning.stages import STEP_ARGUMENTS, HiddenPlace, Streamed, adds_residual
 
 
 def setup_of(
@@ -61,10 +61,11 @@ def streamed_launch(
         writes_towers,
         is_resumable,
     )
-    arguments = marked(launch.arguments, STAGES_KEY, asdict(stages))
+    arguments, given = marked(launch.arguments, STAGES_KEY, asdict(stages)), streamed.setup.given
     if streamed.setup.runner.name == TRANSFORMERS:
         step = {"max_num_batched_tokens": streamed.setup.step_tokens, RUN_WITH: TRANSFORMERS}
         return replace(launch, arguments=arguments | step), stages
+    arguments |= {name: value for name in STEP_ARGUMENTS if (value := given.get(name))}
     arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": streamed.cache_bytes}
     if streamed.quantization:
         if callable(overrides := arguments.get("hf_overrides") or {}):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from enum import Enum
-from operator import add, le
+from operator import add, le, sub
 from typing import Any, NamedTuple
 
 import psutil
@@ -37,6 +37,9 @@ CONFLICTS = {
     "compilation_config": "--compilation-config",
     "optimization_level": "--optimization-level",
 }
+STEP_ARGUMENTS = "max_num_batched_tokens", "max_num_seqs"
+SMALLER_STEPS = (4096, 128), (2048, 64), (1024, 64)
+"""For a layer that does not fit with vLLM's own step. They are slower, and need less memory."""
 CLAMPS = "DeepseekV4"
 LOAD_FORMATS = ("auto", "hf", "safetensors", "mistral", "dummy")
 
@@ -161,7 +164,18 @@ def for_solving(setup: Setup, asked: StreamLayers, tokens: int, first: int = 0) 
     each = (
         len(layers) if asked == "off" or shares_cache else None if asked == "auto" else int(asked)
     )
-    return _streamed(setup, "each is solved on the device", each, tokens, first, solves=True)
+    why = "each is solved on the device"
+    plans = [_streamed(s, why, each, tokens, first, solves=True) for s in _with_steps(setup)]
+    return next((plan for plan in plans if not plan.memory.fault), plans[0])
+
+
+def _with_steps(setup: Setup) -> list[Setup]:
+    """List a setup, and then the same with smaller steps, unless the user has set their size."""
+    is_given = any(map(setup.given.get, STEP_ARGUMENTS))
+    if is_given or setup.on_transformers or not setup.device.is_gpu:
+        return [setup]
+    steps = (dict(zip(STEP_ARGUMENTS, step, strict=True)) for step in SMALLER_STEPS)
+    return [setup, *(replace(setup, given=setup.given | step) for step in steps)]
 
 
 def expands(setup: Setup) -> dict[str, Any] | None:
@@ -242,8 +256,10 @@ def _streamed(
     gathering = Gathered([0] * len(layers), [0] * len(layers), True)
     if solves:  # the solver takes the memory of the stage's weights
         shapes = [setup.shape.layers[index] for index in indices]
-        needs = zip(map(solver.least_solver_bytes, shapes), weights, strict=True)
-        working = max(working, *(need - own for need, own in needs))
+        lacks = list(map(sub, map(solver.least_solver_bytes, shapes), weights))
+        working = max(working, min(lacks))
+        # A dense layer among MoE layers has few weights to give up, and lacks more than they do.
+        plain = [own + max(lack - working, 0) for own, lack in zip(plain, lacks, strict=True)]
         rooms = [budget - outside.weights() - working - own for own in plain]
         gathering = _gathered(setup, shapes, tokens, rooms)
     gathered, inputs, on_device = gathering
@@ -297,7 +313,8 @@ def _streamed(
     cache_tokens = cache_bytes * setup.context // max(everything.sequence_cache(), 1)
     memory = Fit(budget, worker.weights(), statistics, working, held, cache_tokens, 1, fault)
     bounds = [first, *(first + span.stop for span in spans)]
-    freed = max(spare, 0) + min(sum(weights[span]) for span in spans)
+    with_experts = [span for span in spans if any(inputs[span])] or spans
+    freed = max(spare, 0) + min(sum(weights[span]) for span in with_experts)
     for_solver = on_device, min(max(freed, 0), solver.BATCH_BYTES[device.is_gpu])
     hidden = hidden_bytes, place
     return Streamed(
