@@ -4,6 +4,7 @@ It can share that benchmark's --work. See docs/shrink/sizes.md.
 """
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ import raw_results
 import scoring
 import vllm_calib
 from gguf_quality import compare, compress
-from llama_cpp_peer import Peer
+from llama_cpp_peer import Peer, make
 from vllm_calib.checkpoint.files import read_config
 from vllm_calib.config.recipe import Recipe
 from vllm_calib.passes.compress.auto_pruning import best_plan
@@ -25,15 +26,20 @@ from vllm_calib.pruning.choosing import Pruning, expert_count
 from vllm_calib.reports.size_picture import size_picture
 
 PRESETS = "Q2_K", "IQ3_XXS", "Q3_K_M", "Q4_K_M"
+AUTOROUND_PRESET = "Q4_K_M"
 RATIOS = 0, 0.125, 0.25
 MIXED_OVER_W4A16, MB = 1.06, 10**6
 Texts = dict[str, tuple[Path, int]]
 
 
+def scheme_to_match(file: Path) -> str:
+    return f"gguf-{file.stat().st_size // MB}mb"
+
+
 def beside_presets(given: argparse.Namespace, peer: Peer, texts: Texts) -> dict[str, Any]:
     """The recipe is llama-quantize with the types that `compress` chose for that size."""
     presets = {name: peer.preset(name) for name in PRESETS}
-    schemes = {name: f"gguf-{file.stat().st_size // MB}mb" for name, file in presets.items()}
+    schemes = {name: scheme_to_match(file) for name, file in presets.items()}
     files, found = compress(given, list(schemes.values())), dict[str, Any]()
     for name, preset in presets.items():
         ours = files[schemes[name]]
@@ -44,6 +50,18 @@ def beside_presets(given: argparse.Namespace, peer: Peer, texts: Texts) -> dict[
                 for text, where in texts.items()
             }
     return found
+
+
+def beside_autoround(given: argparse.Namespace, peer: Peer, texts: Texts) -> dict[str, Any]:
+    """Ours is the file that has the size of llama-quantize's preset of the same name."""
+    script, name = Path(__file__).with_name("peer_autoround.py"), AUTOROUND_PRESET
+    words = given.autoround_python, script, given.model, gguf_quality.write_calibration(given), name
+    theirs = make(given.work / f"autoround-{name}.gguf", *words, ...)
+    (ours,) = compress(given, [scheme_to_match(peer.preset(name))]).values()
+    return {"bytes": {"ours": ours.stat().st_size, "AutoRound": theirs.stat().st_size}} | {
+        text: compare(*(peer.window_kls(file, *where) for file in (ours, theirs)), name="AutoRound")
+        for text, where in texts.items()
+    }
 
 
 def draw(found: dict[str, Any], file: Path) -> None:
@@ -83,10 +101,8 @@ def mixed(given: argparse.Namespace) -> dict[str, Any]:
 
 def auto_pruning(given: argparse.Namespace, peer: Peer, texts: Texts) -> dict[str, Any]:
     """A job with `--prune auto` equals the one with the ratio that it chooses."""
-    schemes, config = (
-        [f"gguf-{size}mb" for size in given.sizes],
-        read_config(given.model, None, None),
-    )
+    schemes = [f"gguf-{size}mb" for size in given.sizes]
+    config = read_config(given.model, None, None)
     files = {ratio: compress(given, schemes, ratio) for ratio in RATIOS}
     run, found = vllm_calib.open_run(given.work / "run"), {}
     for scheme in schemes:
@@ -101,19 +117,20 @@ def auto_pruning(given: argparse.Namespace, peer: Peer, texts: Texts) -> dict[st
 
 
 def main() -> None:
-    parser, cases = gguf_quality.parser_with_texts(__doc__), ["presets", "mixed", "auto"]
+    of_gguf = {"presets": beside_presets, "autoround": beside_autoround, "auto": auto_pruning}
+    parser, cases = gguf_quality.parser_with_texts(__doc__), [*of_gguf, "mixed"]
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     parser.add_argument(
         "--sizes", nargs="+", type=int, default=[380, 440, 512], help="for auto, in MB"
     )
+    parser.add_argument("--autoround-python", default=sys.executable, help="with auto-round")
     parser.add_argument("--picture", type=Path, help="an SVG to draw the presets' case in")
     given = parser.parse_args()
     given.work.mkdir(parents=True, exist_ok=True)
     texts, peer = gguf_quality.write_scored_texts(given), gguf_quality.prepare_peer(given)
     results: dict[str, Any] = {}
     for case in given.cases:
-        measure = {"presets": beside_presets, "auto": auto_pruning}.get(case)
-        results[case] = measure(given, peer, texts) if measure else mixed(given)
+        results[case] = of_gguf[case](given, peer, texts) if case in of_gguf else mixed(given)
         raw_results.write(given, results)
     if given.picture:
         draw(results["presets"], given.picture)
