@@ -143,14 +143,14 @@ def test_a_mix_of_bits_fills_its_size_and_loads(wide, host, current, tmp_path):
     model, data, out = wide("qwen3_moe"), write_rows(tmp_path), tmp_path / "out"
     with pytest.raises(vllm_calib.CalibError, match=r"1MB cannot be reached: the least is 2.\d+MB"):
         vllm_calib.compress(model, data, out, scheme="mixed", size="1MB")
-    sizes = {"2.5": {"2", "3"}, "4.55": {"8"}, "12": {"16"}}
+    sizes = {"2.7": {"2", "3"}, "4.55": {"8"}, "8": {"16"}}
     given = {"scheme": "mixed,w4a16", "size": [f"{size}MB" for size in sizes], "max_kl": 9}
     records = vllm_calib.compress(model, data, out, **given)
     for size, bits in sizes.items():
         record, folder = records[f"mixed-{size}mb"], out / f"mixed-{size}mb"
         assert 0.98 <= (folder / "model.safetensors").stat().st_size / float(size) / 1e6 <= 1
         assert bits <= record["other_bits"].keys() and not record["unfit_modules"]
-        plain = expand(folder, tmp_path / size)
+        plain = expand(folder, tmp_path / size / "plain")
         if "3" in bits:
             assert current.vllm(folder, plain)["wrong"] == []
             assert "not_for_transformers" in current.transformers(folder, plain)["refusal"]

@@ -79,7 +79,7 @@ def test_the_newest_families_are_run_pruned_and_compressed(kind, shrunk, current
     derived_checks.check_prune(shrunk(kind), run, tmp_path)
     out = derived_checks.check_compress(shrunk(kind), tmp_path)
     if kind != "deepseek_v4":  # which vLLM reads only under its published names
-        has_more = kind in ("step3p7", "minimax_m3_vl", "qwen4_moe")
+        has_more = kind in ("step3p7", "minimax_m3_vl")
         assert_loads(current, out, "w13", *["o_proj"] * has_more)
 
 

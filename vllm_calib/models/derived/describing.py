@@ -32,10 +32,7 @@ GROUP_KEYS = (
 PLAIN_PRODUCT = re.compile(r"\w+\.\w+|.*share\w*\.\w+")
 """A layer's linear modules that read each token once: not those of an indexer, for example."""
 LLAMAS_MODULES = re.compile(r"self_attn\.(qkv|o)_proj|mlp\.(gate_up|down)_proj")
-LOADS_LLAMAS = (
-    *("Step3p7ForConditionalGeneration", "MiniMaxM3SparseForConditionalGeneration"),
-    "Qwen4MoeForConditionalGeneration",
-)
+LOADS_LLAMAS = "Step3p7ForConditionalGeneration", "MiniMaxM3SparseForConditionalGeneration"
 """The MoEs of which the tests show that vLLM 0.36's loader takes those modules quantized too."""
 NOTHING = re.compile(r"(?!)")
 ONE_EXPERT = re.compile(r"(.*)experts\.\d+\.(\w+)\.weight")
