@@ -16,7 +16,7 @@ from vllm_calib.quantization.fitting import sensitivity_of
 from vllm_calib.store.run import Run
 
 Plan = tuple[Pruning | None, PlannedResults]
-PRUNING_WEIGHT = 12.0
+PRUNING_WEIGHT = 15.0
 """What a lost output costs, over a rounding error of its size. GPTQ steers that error to where it
 matters little, and what is lost always serves the same tokens. The figure is granite's."""
 
