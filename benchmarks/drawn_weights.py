@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from yardstick import WEIGHT_SCALES
+from yardstick import FP8_SPREAD, WEIGHT_SCALES
 
-FP8, FP8_SPREAD, BLOCK = torch.float8_e4m3fn, 64, 128
+FP8, BLOCK = torch.float8_e4m3fn, 128
 
 
 def draw(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """An FP8 matrix has the spread FP8_SPREAD, and its scales make up for that."""
     spread = next(spread for part, spread in WEIGHT_SCALES.items() if part in name)
     if name.endswith("scale_inv"):
         return tensor.fill_(spread / FP8_SPREAD)

@@ -31,6 +31,9 @@ WIDE = {"hf_overrides": {"num_hidden_layers": 16, "num_experts": 256, "moe_inter
 # Enough for each workload, and little enough for two engines on one card.
 SHARING = {"kv_cache_memory_bytes": 6700 << 20, "gpu_memory_utilization": 0.05}
 GEMMA, GPT_OSS = ({"model": str(HERE / f"{name}-shape")} for name in ("gemma-4-26b", "gpt-oss-20b"))
+HALF = {"hf_overrides": {"num_hidden_layers": 24}}
+BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+FP8 = {"hf_overrides": SHORT["hf_overrides"] | {"quantization_config": BLOCK_FP8}}
 USUAL = ["cheap", "covariance", "early-exit"]
 
 
@@ -52,6 +55,10 @@ CASES = {
     "off": Case("stock", {}, {}),
     "stock-256": Case(None, {}, WIDE),
     "cheap-256": Case("stock-256", CHEAP, WIDE),
+    "stock-24": Case(None, {}, HALF, (*WORKLOADS, "decode-1")),
+    "cheap-24": Case("stock-24", CHEAP, HALF, (*WORKLOADS, "decode-1")),
+    "stock-fp8": Case(None, {}, FP8, ("prefill",)),
+    "cheap-fp8": Case("stock-fp8", CHEAP, FP8, ("prefill",)),
     "off-gemma": Case("", {}, GEMMA, ("prefill",)),  # stock cannot read it with Transformers 5.17
     "gemma": Case("off-gemma", CHEAP, GEMMA, ("prefill",)),
     "stock-gpt-oss": Case(None, {}, GPT_OSS, ("prefill",)),

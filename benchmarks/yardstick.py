@@ -39,6 +39,8 @@ PROFILED = {"prefill": (8, 2048, 1), "decode": (256, 16, 8), "decode-1": (1, 16,
 # vLLM's dummy weights are almost zero, and would send all tokens to the same experts.
 # Small writes to the residual stream keep the tokens distinct through every layer.
 WEIGHT_SCALES = {"embed": 1.0, "o_proj": 0.002, "w2_weight": 0.002, "down": 0.002, "": 0.02}
+FP8_SPREAD = 64
+"""Of an FP8 matrix, whose scales make up for it."""
 STOP_TOKENS = [151_643, 151_645]
 SKEW = 0.5
 """A part that all embeddings share, which makes the routers favour some experts."""
@@ -48,7 +50,11 @@ def seed(model: torch.nn.Module, skewed: bool = False) -> None:
     torch.manual_seed(0)
     for name, parameter in model.named_parameters():
         scale = next(scale for part, scale in WEIGHT_SCALES.items() if part in name)
-        if name.endswith("bias"):
+        if name.endswith("scale_inv"):
+            parameter.data.fill_(scale / FP8_SPREAD)
+        elif parameter.dtype == torch.float8_e4m3fn:
+            parameter.data.copy_(FP8_SPREAD * torch.randn_like(parameter, dtype=torch.bfloat16))
+        elif name.endswith("bias"):
             torch.nn.init.zeros_(parameter)
         elif parameter.dim() == 1:
             torch.nn.init.ones_(parameter)
@@ -90,8 +96,10 @@ class WorkerCalls:
     def describe(self) -> dict[str, Any]:
         runner = self.model_runner
         experts = next(m for m in runner.get_model().modules() if hasattr(m, "w2_weight"))
+        method = experts.quant_method
+        backend = getattr(method, "fp8_backend", None) or method.unquantized_backend
         found = {
-            "moe_backend": experts.quant_method.unquantized_backend.value,
+            "moe_backend": backend.value,
             "weights_mib": sum(weight.nbytes for weight in runner.get_model().parameters()) >> 20,
             "kv_cache_layers": len(runner.kv_caches),
         }

@@ -43,18 +43,22 @@ def test_stop_tokens_follow_steps_that_differ_in_one_thing_or_in_none():
     draw = random.Random(0)
     rows = Rows(8, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     choices = {"stops": ((), (1,), (0, 2)), "stoppable_from": (0, 6, 7), "length": (1, 2)}
+    choices["captured"] = 6, 5, 5, 5
     requests = [{name: values[1] for name, values in choices.items()} for _ in range(4)]
+    ids = torch.zeros_like(rows.domains)
     for _ in range(500):
         name = draw.choice(list(choices))
         draw.choice(requests)[name] = draw.choice(choices[name])
         notes = [Note(0, 0, 5, None, None, r["stops"], r["stoppable_from"]) for r in requests]
         tokens = [draw.choices(range(3), k=request["length"]) for request in requests]
-        step, expected = Step([], notes, [5] * 4, list(map(len, tokens)), [5] * 4), []
+        captured, expected = [request["captured"] for request in requests], []
         for request, own in zip(requests, tokens, strict=True):
             has_ended = own[-1] in request["stops"] and 5 + len(own) >= request["stoppable_from"]
-            expected += [True] * (len(own) - 1) + [not has_ended]
+            expected += [5 + n >= request["captured"] for n in range(len(own))]
+            expected[-1] &= not has_ended
 
-        rows.arm(step)
-        rows.drop_stop_tokens(step, rows.domains.new_tensor([t for own in tokens for t in own]))
+        ids = ids if draw.random() < 0.9 else torch.zeros_like(ids)
+        ids[: len(expected)] = ids.new_tensor([token for own in tokens for token in own])
+        rows.arm(Step([], notes, [5] * 4, list(map(len, tokens)), captured), ids)
         assert rows.mask.tolist() == expected + [False] * (8 - len(expected))
         rows.clear()

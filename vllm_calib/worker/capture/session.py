@@ -84,9 +84,7 @@ class Session:
         self.step = self.requests.next_step(runner, lengths.tolist())
         clear_stale_states(runner, self.step)
         self.expect_domains()
-        self.rows.arm(self.step)
-        if runner.use_async_scheduling:
-            self.rows.drop_stop_tokens(self.step, runner.input_ids.gpu)
+        self.rows.arm(self.step, runner.input_ids.gpu if runner.use_async_scheduling else None)
         for statistic in self.statistics.values():
             statistic.begin_step(self.step)
         self.expect_rows(self.step.rows)

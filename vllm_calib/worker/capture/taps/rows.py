@@ -27,7 +27,13 @@ class Rows:
         """The same for the table of each row's stop tokens."""
         self._armed_mask, self._armed_domains = self.mask[:0], self.domains[:0]
 
-    def arm(self, step: Step) -> None:
+    def arm(self, step: Step, input_ids: Tensor | None = None) -> None:
+        """Mark the step's new rows. With `input_ids`, leave out a token that has ended its request.
+
+        Async scheduling runs a step before the host knows the last step's tokens, so a stop
+        token gets a forward pass. Only the device can tell in time. A short step waits for the
+        host, so a usual one of decode makes two calls of torch, and no tensor.
+        """
         domains = [note.domain for note in step.notes]
         if (layout := (domains, step.lengths, step.beginners)) != self._layout:
             self._layout = None
@@ -36,32 +42,34 @@ class Rows:
             self._armed_mask = self.mask[: step.rows]
             self._armed_domains = self.domains[: step.rows]
             self._layout = layout
-        if step.captured == step.starts:
-            self._armed_mask.fill_(True)
-        else:
+        differs = None if input_ids is None else self._differs_from_stops(step, input_ids)
+        if step.captured != step.starts:
             self.fill(self.mask, step.positions >= step.by_row(step.captured))
+            if differs is not None:
+                self._armed_mask &= differs.all(1)
+        elif differs is not None:
+            torch.all(differs, 1, out=self._armed_mask)
+        else:
+            self._armed_mask.fill_(True)
 
-    def drop_stop_tokens(self, step: Step, input_ids: Tensor) -> None:
-        """Unmark each generated token that has ended its request.
-
-        Async scheduling runs a step before the host knows the last step's tokens, so a stop
-        token gets a forward pass. Only the device can tell in time.
-        """
+    def _differs_from_stops(self, step: Step, input_ids: Tensor) -> Tensor | None:
+        """Compare each row with each token that could have ended its request, if there is any."""
         stops = [
             note.stop_tokens if start + length >= note.stoppable_from else ()
             for note, start, length in zip(step.notes, step.starts, step.lengths, strict=True)
         ]
         if not any(stops):
-            return
-        if (stops, step.lengths) != self._stops:
+            return None
+        if (key := (stops, step.lengths, input_ids.data_ptr())) != self._stops:
             kinds: dict[tuple[int, ...], int] = {}  # most requests have the same
             kind = [kinds.setdefault(tokens, len(kinds)) for tokens in stops]
             most = max(map(len, kinds))
             padded = np.array([[*tokens, *[NO_TOKEN] * (most - len(tokens))] for tokens in kinds])
             table = np.full((step.rows, most), NO_TOKEN, np.int32)
             table[np.cumsum(step.lengths) - 1] = padded[kind]
-            self._stop_table, self._stops = self._upload(table), (stops, step.lengths)
-        self._armed_mask &= (input_ids[: step.rows, None] != self._stop_table).all(1)
+            self._stop_table, self._ids = self._upload(table), input_ids[: step.rows, None]
+            self._differs, self._stops = self.mask.new_empty(table.shape), key
+        return torch.ne(self._ids, self._stop_table, out=self._differs)
 
     def count(self, by_domain: Tensor) -> None:
         """Add the marked rows of the armed step."""
