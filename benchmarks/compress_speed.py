@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, islice, product
+from itertools import chain, groupby, islice, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -51,6 +51,7 @@ def get_model_class(*arguments, **keywords):
     return kind
 """
 """llama.cpp's converter takes only tokenizers that it knows, and a drawn model has none of them."""
+PEER_LAYERS = 4
 ONE_LAYER = {"num_hidden_layers": 1}
 CHECKED_EXPERTS = re.compile(r"\.mlp\.experts\.\d*[05]\.")
 
@@ -193,17 +194,20 @@ def time_ggml(library: str, layers: int) -> dict[str, Any]:
     return found | {"cores": cores, "weights": weights.numel()}
 
 
-def measure_peer(python: str, folder: Path, batch: int, layers: int) -> dict[str, Any]:
-    """On two layers, with each expert on its own tokens only, which is its fastest setting."""
-    streaming.write_apart(model := folder / "two-layers", streaming.QWEN, {"num_hidden_layers": 2})
-    data = streaming.write_data(folder / "peer.jsonl", streaming.PROMPTS)
-    words = model, data, "w4a16", "default", "false", folder / "peer", batch
-    peer = [python, str(streaming.HERE / "peer_gptq.py"), *map(str, words)]
-    printed = subprocess.run(peer, check=True, stdout=subprocess.PIPE).stdout
-    found = json.loads(printed.splitlines()[-1])
-    each = round(found["solved_at"][1] - found["solved_at"][0], 1)
-    whole = round(found["seconds"] + (layers - 2) * each)
-    return found | {"batch": batch, "seconds_a_layer": each, "projected_seconds": whole}
+def measure_peer(python: str, batches: list[int], layers: int) -> Iterator[dict[str, Any]]:
+    """On a few layers, with each expert on its own tokens only, which is its fastest setting."""
+    with TemporaryDirectory() as name:
+        model = Path(name, "model")
+        streaming.write_apart(model, streaming.QWEN, {"num_hidden_layers": PEER_LAYERS})
+        data = streaming.write_data(Path(name, "ids.jsonl"), streaming.PROMPTS)
+        for batch in batches:
+            words = model, data, "w4a16", "default", "false", Path(name, str(batch)), batch
+            peer = [python, "-E", str(streaming.HERE / "peer_gptq.py"), *map(str, words)]
+            printed = subprocess.run(peer, check=True, stdout=subprocess.PIPE).stdout
+            found = json.loads(printed.splitlines()[-1])
+            each = round((found["solved_at"][-1] - found["solved_at"][0]) / (PEER_LAYERS - 1), 1)
+            whole = round(found["seconds"] + (layers - PEER_LAYERS) * each)
+            yield found | {"batch": batch, "seconds_a_layer": each, "projected_seconds": whole}
 
 
 def main() -> None:
@@ -217,7 +221,7 @@ def main() -> None:
     )
     parser.add_argument("--llama-cpp", metavar="DIR", help="as for compress")
     parser.add_argument("--peer-python", help="with peer-requirements.txt, to time it on qwen too")
-    parser.add_argument("--peer-batch", type=int, default=32, help="prompts in its batches")
+    parser.add_argument("--peer-batches", type=int, nargs="+", default=[32, 128], help="of prompts")
     parser.add_argument("--out-under", help="where results go, if the disk lacks 80 GB")
     parser.add_argument(
         "--cold", action="store_true", help="skip the short jobs that compile kernels"
@@ -227,30 +231,31 @@ def main() -> None:
     raw_results.add_flag(parser)
     given = parser.parse_args()
     found: dict[str, Any] = {"gpu": gpus.visible()[0].name}
-    for name in given.cases:
-        like, changes, gib = CASES[name]
+    for (like, changes), names in groupby(given.cases, lambda name: CASES[name][:2]):
         with TemporaryDirectory() as folder:
             with warming_up(like, changes, given):
                 streaming.write_apart(model := Path(folder, "model"), like, changes)
             checkout = None
             if any(map(is_for_gguf, given.schemes)):
                 checkout = prepare_for_gguf(model, Path(folder, "llama.cpp"), given.llama_cpp)
-            if given.libggml and name == "qwen":
-                found["ggml"] = time_ggml(given.libggml, changes["num_hidden_layers"])
-            for scheme in given.schemes:
+            for name, job in product(names, given.schemes):
                 with TemporaryDirectory(dir=given.out_under) as results:
-                    own = checkout if is_for_gguf(scheme) else None
-                    measured = measure(model, out := Path(results, "out"), gib, scheme, own)
-                    found.setdefault(name, []).append({"scheme": scheme} | measured)
-                    print(json.dumps(found[name][-1]), file=sys.stderr)
+                    out, own = Path(results, "out"), checkout if is_for_gguf(job) else None
+                    row = {"scheme": job} | measure(model, out, CASES[name][2], job, own)
+                    found.setdefault(name, []).append(row)
+                    print(json.dumps(row), file=sys.stderr)
                     raw_results.write(given, found)
                     if given.serve_with and not own:
-                        found[name][-1]["served"] = serve(out, given.serve_with)
-            if given.peer_python and name == "qwen":
-                layers = changes["num_hidden_layers"]
-                found["peer"] = measure_peer(
-                    given.peer_python, Path(folder), given.peer_batch, layers
-                )
+                        row["served"] = serve(out, given.serve_with)
+                        raw_results.write(given, found)
+    layers = CASES["qwen"][1]["num_hidden_layers"]
+    if given.libggml:
+        found["ggml"] = time_ggml(given.libggml, layers)
+        raw_results.write(given, found)
+    for row in (
+        measure_peer(given.peer_python, given.peer_batches, layers) if given.peer_python else ()
+    ):
+        found.setdefault("peer", []).append(row)
         raw_results.write(given, found)
 
 

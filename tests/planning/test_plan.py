@@ -119,6 +119,24 @@ def test_compress_takes_smaller_steps_where_a_layer_needs_the_room(
     assert streamed.solver_room > 10.5 * GIB
 
 
+@pytest.mark.parametrize(
+    ("card", "gib", "tokens", "step"),
+    [
+        (80, 70, 1 << 20, 32768),
+        (80, 24, 1 << 20, 32768),
+        (80, 70, 1 << 16, None),
+        (24, 23, 1 << 20, None),
+    ],
+)
+def test_compress_takes_larger_steps_where_the_host_would_lag(card, gib, tokens, step, tmp_path):
+    shape = Shape(json.loads((QWEN / "config.json").read_text()))
+    given = {"gpu_memory_utilization": gib / card, "max_model_len": 4096}
+    setup = Setup(shape, INPUT_RANGES, given, Device("card", card * GIB, card * GIB))
+    streamed = for_solving(setup, "auto", tokens)
+    launch, _ = streamed_launch(Launch("model", given, INPUT_RANGES), streamed, tmp_path)
+    assert launch.arguments.get("max_num_batched_tokens") == step and not streamed.memory.fault
+
+
 def test_fp8_is_expanded_on_a_card_that_lacks_it(plan, monkeypatch):
     for capability in (8, 0), (9, 0):
         cards = [gpus.Gpu("card", capability, 80 * GIB, 80 * GIB)]

@@ -3,10 +3,12 @@
 A MoE has tens of thousands of small tensors. So they go to the device in batches.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import psutil
@@ -122,7 +124,7 @@ def _lay_out(entries: list[StoredTensor]) -> tuple[dict[str, int], list[Range], 
         else:
             ranges.append(Range(entry.file, entry.start, place, entry.size))
         end = place + entry.size
-    return places, ranges, end
+    return places, ranges, -(-end // ALIGNMENT) * ALIGNMENT
 
 
 def _pieces(ranges: list[Range]) -> Iterator[list[Range]]:
@@ -155,6 +157,12 @@ def _tensors_of(batch: Batch, device: torch.device) -> Iterator[tuple[str, Tenso
     content = batch.content
     if len(content) <= AHEAD_BYTES:
         content = content.to(device, non_blocking=True)
-    for entry in batch.entries:
-        own = content.narrow(0, batch.places[entry.name], entry.size)
-        yield entry.name, own.view(entry.dtype).view(entry.shape)
+    typed = {dtype: content.view(dtype) for dtype in {entry.dtype for entry in batch.entries}}
+    for entry in batch.entries:  # with one call of torch each, since there are so many
+        start, strides = batch.places[entry.name] // entry.dtype.itemsize, _strides(*entry.shape)
+        yield entry.name, typed[entry.dtype].as_strided(entry.shape, strides, start)
+
+
+@cache
+def _strides(*shape: int) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

@@ -3,6 +3,7 @@
 import gc
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -57,9 +58,14 @@ class TransformersFeed(EngineFeed):
         self.workers, self.batch_size, self.paused = Workers(self._answer), step_tokens, False
         self.waiting: dict[int, Request] = {}
         self.steps: deque[list[NumberedPrompt]] = deque()
+        self.config, self.given = config, given
+
+    @cached_property
+    def facts(self) -> Facts:
+        config, given = self.config, self.given
         place = config.model, config.revision, given.get("download_dir")
         layers = config.get_total_num_hidden_layers()
-        self.facts = Facts(
+        return Facts(
             model=describe_model(config.stored, config.hf_text_config, layers, *place),
             settings=RunSettings(
                 device=config.device.type,

@@ -21,6 +21,9 @@ from vllm_calib.engine.launch import told_as
 from vllm_calib.errors import ReplicaLostError, ResumeError
 from vllm_calib.worker import calls
 
+CHUNK_TOKENS = 1 << 21
+"""The device waits between two chunks of prompts, so a chunk is large."""
+
 
 def each_stage(
     feed: Feed,
@@ -69,8 +72,9 @@ class LoadedStage:
         """Send every prompt through the stage."""
         assert isinstance(self.feed, EngineFeed)
         prompts = iter(self.spool)
-        for first in range(0, self.spool.count, CHUNK_SIZE):
-            chunk = list(islice(prompts, CHUNK_SIZE))
+        count = max(CHUNK_SIZE, CHUNK_TOKENS // max(self.spool.longest, 2048))
+        for first in range(0, self.spool.count, count):
+            chunk = list(islice(prompts, count))
             for number, _ in self.feed.read(((prompt, "", None) for prompt in chunk), first):
                 self.bar.update(len(chunk[number - first].ids))
 

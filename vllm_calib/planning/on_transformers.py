@@ -3,8 +3,8 @@
 from vllm_calib.models.config import Config
 from vllm_calib.models.shape import Shape
 
-SCORE_BYTES = 8
-"""For each head and pair of tokens: the score, its softmax in float32, and that in 16 bits."""
+SCORE_BYTES = 12
+"""For each head and pair of tokens: five copies of the score, with a quarter more keys."""
 MASK_BYTES = 8
 COPIES = 12
 """Of a step's hidden states, which code without fused kernels holds at a time."""

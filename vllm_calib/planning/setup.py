@@ -107,8 +107,7 @@ class Setup:
         if not self.device.is_gpu:
             return CPU_BATCH_TOKENS
         if self.on_transformers:
-            is_square = squared_heads(self.shape)
-            return (16384 if self._is_large else 8192) // (2 if is_square else 1)
+            return 4096 if squared_heads(self.shape) else 16384 if self._is_large else 8192
         return min(16384 if self._is_large else 8192, self._sequences * self.context)
 
     @property

@@ -40,6 +40,8 @@ CONFLICTS = {
 STEP_ARGUMENTS = "max_num_batched_tokens", "max_num_seqs"
 SMALLER_STEPS = (4096, 128), (2048, 64), (1024, 64)
 """For a layer that does not fit with vLLM's own step. They are slower, and need less memory."""
+LARGER_STEP, LEAST_LARGER_STEPS = 32768, 8
+"""The fastest cards finish half as many tokens of a narrow model before the host has more ready."""
 CLAMPS = "DeepseekV4"
 LOAD_FORMATS = ("auto", "hf", "safetensors", "mistral", "dummy")
 
@@ -166,7 +168,21 @@ def for_solving(setup: Setup, asked: StreamLayers, tokens: int, first: int = 0) 
     )
     why = "each is solved on the device"
     plans = [_streamed(s, why, each, tokens, first, solves=True) for s in _with_steps(setup)]
+    if len(plans) > 1 and _waits_for_the_host(setup, tokens):
+        larger = replace(setup, given=setup.given | {"max_num_batched_tokens": LARGER_STEP})
+        plan = _streamed(larger, why, each, tokens, first, solves=True)
+        if _layout_of(plan) == _layout_of(plans[0]):
+            plans.insert(0, plan)
     return next((plan for plan in plans if not plan.memory.fault), plans[0])
+
+
+def _waits_for_the_host(setup: Setup, tokens: int) -> bool:
+    is_fast_and_narrow = 2 * setup.step_tokens == LARGER_STEP and setup.shape.hidden <= 2048
+    return is_fast_and_narrow and tokens >= LEAST_LARGER_STEPS * LARGER_STEP
+
+
+def _layout_of(plan: Streamed) -> tuple[object, ...]:
+    return plan.bounds, plan.hidden_place, plan.keeps_inputs_on_device, plan.memory.fault
 
 
 def _with_steps(setup: Setup) -> list[Setup]:

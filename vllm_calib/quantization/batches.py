@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_calib.quantization.hessians import Activation, add_expert
+from vllm_calib.quantization.hessians import Activation, add_expert, mirrored
 from vllm_calib.quantization.layer_weights import LayerWeights
 from vllm_calib.quantization.matrices import DOWN, GATE_UP, FusedMatrix
 from vllm_calib.quantization.memory import solver_bytes
 
 
 class DenseInputs(NamedTuple):
-    """Sums over what a dense matrix has read."""
+    """Sums over what a dense matrix has read. The Hessians are not yet `mirrored`."""
 
     hessian: Tensor
     half_squares: Tensor
@@ -79,12 +79,12 @@ def _dense_batch(matrix: FusedMatrix, weights: LayerWeights, inputs: LayerInputs
     tokens, weighted = len(inputs.in_first_half), None
     if first_tokens is not None:
         weight = FIRST_TOKENS_SHARE * tokens / inputs.prompts
-        weighted = first_tokens[None].mul_(weight).add_(hessian)
+        weighted = mirrored(first_tokens[None].mul_(weight).add_(hessian))
     return Batch(
         matrix,
         experts=[0],
         weights=weights.take(matrix, [0]),
-        hessians=hessian[None],
+        hessians=mirrored(hessian[None]),
         tokens=torch.tensor([tokens], device=hessian.device),
         half_squares=half_squares[None],
         half_tokens=inputs.in_first_half.sum()[None],
@@ -102,7 +102,7 @@ def _expert_batches(
     keys = (2 * routed.choices + ~inputs.in_first_half[:, None]).flatten()
     sizes = torch.bincount(keys, minlength=2 * count)
     tokens, half_tokens = sizes.view(-1, 2).sum(1), sizes[::2]
-    rows_by_key = (keys.argsort(stable=True) // top_k).split(sizes.tolist())
+    rows_by_key = (keys.argsort(stable=True) // top_k).to(routed.rows.device).split(sizes.tolist())
     bytes_each = solver_bytes(gate_up.inputs, gate_up.outputs) + 4 * down.inputs**2
 
     for experts in map(Tensor.tolist, torch.arange(count).split(max(room // bytes_each, 1))):
@@ -123,6 +123,7 @@ def _expert_batches(
                     partial(routed.activation, expert),
                 )
         own, half = (counts[experts[0] : experts[-1] + 1] for counts in (tokens, half_tokens))
-        yield Batch(gate_up, experts, gate_ups, outer, own, outer_squares, half)
+        yield Batch(gate_up, experts, gate_ups, mirrored(outer), own, outer_squares, half)
         del gate_ups, outer
+        inner = mirrored(inner)
         yield Batch(down, experts, weights.take(down, experts), inner, own, inner_squares, half)

@@ -18,6 +18,7 @@ from vllm_calib.kernels.solver.round_block import round_block_torch, round_block
 from vllm_calib.kernels.solver.scale_search import scale_search_torch, scale_search_triton
 from vllm_calib.quantization.formats.base import Format, Rounded
 from vllm_calib.quantization.formats.ggml import RoundedBlocks
+from vllm_calib.quantization.hessians import output_squares
 
 DAMPING = 0.01
 """Added to the diagonal, as a share of a typical variance. The width over the tokens is added too,
@@ -86,11 +87,11 @@ def keep_better_rows(
     weights: Tensor, hessians: Tensor, rounded: AnyRounded | None, nearest: AnyRounded
 ) -> Solved[AnyRounded]:
     """Measure both results, and give `rounded` the outputs on which `nearest` does better."""
-    square = _output_squares(weights, hessians)
-    loss = nearest_loss = _output_squares(weights - nearest.dequantize(), hessians)
+    square = output_squares(weights, hessians)
+    loss = nearest_loss = output_squares(weights - nearest.dequantize(), hessians)
     is_worse = torch.zeros_like(loss, dtype=torch.bool)
     if rounded is not None:
-        loss = _output_squares(weights - rounded.dequantize(), hessians)
+        loss = output_squares(weights - rounded.dequantize(), hessians)
         is_worse = ~(loss <= nearest_loss)
         loss = torch.where(is_worse, nearest_loss, loss)
         for ours, plain in zip(rounded, nearest, strict=True):
@@ -101,18 +102,14 @@ def keep_better_rows(
     return Solved(rounded or nearest, losses, is_worse.sum(1))
 
 
-def _output_squares(weights: Tensor, hessians: Tensor) -> Tensor:
-    """Sum each output's squares over all the inputs that the Hessians were made of."""
-    return (hessians @ weights).mul_(weights).sum(1)
-
-
 def factor(hessians: Tensor, tokens: Tensor, trust: float = 1) -> Factors:
     """Damp and factor Hessians of so many `tokens` each. One of none counts as the identity."""
     order = hessians.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
     lower, is_singular = cholesky_or_diagonal(damp(hessians, tokens, order.flip(1), 0, trust))
-    upper = lower.flip(1, 2).contiguous()
-    roots = upper.diagonal(dim1=1, dim2=2).clone()
-    return Factors(order, upper.div_(roots[:, None]), roots.square(), is_singular)
+    upper = lower.flip(1, 2)
+    roots = upper.diagonal(dim1=1, dim2=2)
+    feedback = torch.div(upper, roots[:, None], out=upper.new_empty(upper.shape))
+    return Factors(order, feedback, roots.square(), is_singular)
 
 
 def damp(
@@ -122,12 +119,13 @@ def damp(
 
     What lies off the diagonal is multiplied by `trust`.
     """
-    each = torch.arange(len(order), device=order.device)[:, None]
-    damped = hessians[each, order].gather(2, order[:, None].expand_as(hessians))
-    damped /= typical_variance(hessians.diagonal(dim1=1, dim2=2))[:, None, None]
+    damped = _rows_of(hessians, order).gather(2, order[:, None].expand_as(hessians))
     diagonal = damped.diagonal(dim1=1, dim2=2)
-    variances = diagonal + (DAMPING + extra + order.shape[1] / tokens.clamp(min=1)[:, None])
-    damped *= trust
+    typical = typical_variance(diagonal)[:, None]
+    variances = diagonal / typical + (
+        DAMPING + extra + order.shape[1] / tokens.clamp(min=1)[:, None]
+    )
+    damped *= (trust / typical)[:, None]
     diagonal.copy_(variances)
     return damped
 
@@ -146,6 +144,14 @@ def typical_variance(variances: Tensor) -> Tensor:
     """Find the variance that the damping of each matrix is a share of. It is never 0."""
     typical = variances.median(1).values.clamp(min=LEAST_TYPICAL * variances.mean(1))
     return torch.where(typical > 0, typical, 1)
+
+
+def _rows_of(matrices: Tensor, rows: Tensor) -> Tensor:
+    """Copy these rows of each matrix. With a single index, a GPU does that twice as fast."""
+    firsts = matrices.shape[1] * torch.arange(len(rows), device=rows.device)[:, None]
+    return (
+        matrices.flatten(0, 1).index_select(0, (firsts + rows).flatten()).unflatten(0, rows.shape)
+    )
 
 
 def _cholesky(matrices: Tensor) -> tuple[Tensor, Tensor]:
@@ -177,15 +183,13 @@ def _round_with_feedback(
     """Choose the levels. Each group keeps its own inputs, so the file needs no index."""
     order, feedback = factors.order, factors.feedback
     round_block = round_block_triton if weights.is_cuda else round_block_torch
-    each = torch.arange(len(order), device=order.device)[:, None]
     groups = order // (weights.shape[1] // scales.shape[1])
-    bases, steps = weights[each, order].contiguous(), scales[each, groups].contiguous()
+    bases, steps = _rows_of(weights, order), _rows_of(scales, groups)
     levels, errors = torch.empty_like(bases), torch.empty_like(bases)
     for start in range(0, order.shape[1], BLOCK_INPUTS):
         block = slice(start, start + BLOCK_INPUTS)
         targets = torch.baddbmm(bases[:, block], feedback[:, :start, block].mT, errors[:, :start])
         given = targets, bases[:, block], steps[:, block], feedback[:, block, block]
         round_block(*given, levels[:, block], errors[:, block], format.number_format)
-    unsorted_levels = errors  # whose memory is free now
-    unsorted_levels[each, order] = levels
-    return unsorted_levels
+    del bases, steps, errors, given  # their memory is needed
+    return _rows_of(levels, order.argsort(1))

@@ -5,7 +5,7 @@ from vllm_calib.models.layers import Layer
 
 STAGE_LAYERS = 4
 """The most layers in a stage. More would save little time, and a kill would lose more."""
-BATCH_BYTES = {True: 12 * GIB, False: GIB // 2}
+BATCH_BYTES = {True: 24 * GIB, False: GIB // 2}
 """The memory for experts that are solved together, on a GPU or not. More would be no faster."""
 
 

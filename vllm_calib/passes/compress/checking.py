@@ -12,6 +12,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from vllm_calib.checkpoint.runner_choice import choose_runner
 from vllm_calib.config.recipe import is_gguf_scheme
 from vllm_calib.config.runner import RUN_WITH, TRANSFORMERS, VLLM
@@ -49,11 +51,16 @@ def warming_up(work: Compression) -> Iterator[Callable[[], object]]:
 
     def warm_up() -> None:
         from vllm_calib.engine.transformers_feed import TransformersConfig
+        from vllm_calib.kernels.choice_sum import choice_sum_triton
 
         given, stored = work.job.engine_args | {RUN_WITH: TRANSFORMERS}, work.original_config
         TransformersConfig(
             work.job.model, stored, given, choose_runner(stored, given)
         ).require_probe()
+        # A process's first use of Triton, and of grouped products, takes half a second each.
+        x = torch.zeros(1, 16, 16, dtype=torch.bfloat16, device="cuda")
+        choice_sum_triton(x, x.new_empty(1, 16))
+        torch.nn.functional.grouped_mm(x[0], x.mT, offs=x.new_full([1], 16).int())
 
     is_idle = runner_of(work.model_config) == VLLM and vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING
     with ThreadPoolExecutor(1, "calib-warming-up") as pool:

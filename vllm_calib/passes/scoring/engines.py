@@ -48,6 +48,8 @@ class Engines:
         if setup and self.progress:
             print(f"{label}: {streamed or setup.runner}", file=sys.stderr)
         if streamed is not None:
+            if streamed.memory.fault and streamed.setup.on_transformers and self.device.is_gpu:
+                raise CalibError(f"Transformers cannot hold {label}: {streamed.memory.fault}")
             self.close()
             with self._at_the_last_stage(launch, streamed) as feed:
                 yield feed

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -20,6 +21,9 @@ Wanted = Mapping[int, Mapping[str, FusedMatrix]]
 Watched = Mapping[int, Mapping[str, tuple[list[str], int]]]
 """Tensors that need only their inputs' squares, by layer and name: their modules and width."""
 Squares = dict[str, Tensor]
+PINNED_SHARE = 0.2
+"""Of the host's memory. The GPU goes on while it writes to pinned memory, which cannot be swapped
+and may take twice the size."""
 
 
 class Gatherer:
@@ -40,6 +44,8 @@ class Gatherer:
         self.prompt_starts, lengths = set(starts[:-1].tolist()), starts.diff()
         marks = torch.tensor([is_in_first_half(n, len(lengths)) for n in range(len(lengths))])
         self.in_first_half = marks.repeat_interleave(lengths).to(self.mask.device)
+        self.marked_step: object = None
+        """The step whose new rows of the first half are `marked`."""
 
         every = [*taps.linear, *(tap for moe in taps.moe for tap in (moe.gate_up, moe.down))]
         by_name = {matrices.module_at(tap.site): tap for tap in every}
@@ -94,29 +100,40 @@ class Gatherer:
                     self.other_taps.append(tap)
 
     def _add_squares(self, total: Tensor, x: Tensor) -> None:
-        add_squares(total, x, self.mask[: len(x)])
+        add_squares(total, self._new_rows(x))
 
     def _read_dense(self, tap: Any, makes_keys: bool) -> DenseInputs:
         hessian = self.mask.new_zeros((tap.width, tap.width), dtype=torch.float32)
         first_tokens = torch.zeros_like(hessian) if makes_keys else None
-        sums = DenseInputs(hessian, hessian.new_zeros(tap.width), first_tokens)
+        sums = DenseInputs(hessian, hessian.new_zeros(tap.width, dtype=torch.float64), first_tokens)
         tap.readers.append(partial(self._add, sums))
         return sums
 
     def _add(self, sums: DenseInputs, x: Tensor) -> None:
-        add_to_hessian(sums.hessian, torch.where(self.mask[: len(x), None], x, 0))
+        add_to_hessian(sums.hessian, self._new_rows(x))
         places = self.pipeline.places
-        marked = self.in_first_half[places.rows] & self.mask[: len(places.rows)]
-        add_squares(sums.half_squares, x[: len(marked)], marked)
+        if self.marked_step is not places:
+            self.marked = self.in_first_half[places.rows] & self.mask[: len(places.rows)]
+            self.marked_step = places
+        add_squares(sums.half_squares, x[: len(self.marked)], self.marked)
         if sums.first_tokens is not None:
             rows = [x[step.start] for step, at in places.new_spans if at in self.prompt_starts]
             if rows:
                 add_to_hessian(sums.first_tokens, torch.stack(rows))
 
+    def _new_rows(self, x: Tensor) -> Tensor:
+        """Leave out padding, and rows that have passed before."""
+        places = self.pipeline.places
+        if places.new_spans == places.spans:
+            return x[: len(places.rows)]
+        return torch.cat([x[:0], *(x[step] for step, _ in places.new_spans)])
+
     def _read_experts(self, taps: Any, moe: Any, on_device: bool) -> ExpertInputs:
         tokens, device = len(self.in_first_half), self.mask.device if on_device else "cpu"
+        size = tokens * moe.width * taps.dtype.itemsize
+        pins = not on_device and size < PINNED_SHARE * psutil.virtual_memory().total
         routed = ExpertInputs(
-            torch.empty((tokens, moe.width), dtype=taps.dtype, device=device),
+            torch.empty((tokens, moe.width), dtype=taps.dtype, device=device, pin_memory=pins),
             self.mask.new_full((tokens, moe.top_k), -1, dtype=torch.int32),
             taps.activation_of(moe),
         )
@@ -126,7 +143,8 @@ class Gatherer:
     def _keep(self, routed: ExpertInputs, x: Tensor, topk_ids: Tensor) -> None:
         for step, first in self.pipeline.places.new_spans:
             rows = slice(first, first + step.stop - step.start)
-            routed.rows[rows], routed.choices[rows] = x[step], topk_ids[step]
+            routed.rows[rows].copy_(x[step], non_blocking=True)
+            routed.choices[rows] = topk_ids[step]
 
 
 def _require_a_matrix_for_each(taps: Mapping[tuple[int, str], Any], matrices: Matrices) -> None:

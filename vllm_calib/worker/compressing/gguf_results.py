@@ -10,6 +10,7 @@ from torch import Tensor
 from vllm_calib.checkpoint.plain_weights import PlainWeights
 from vllm_calib.quantization.batches import Batch, DenseInputs
 from vllm_calib.quantization.formats.ggml import GGML_FORMATS
+from vllm_calib.quantization.hessians import mirrored
 from vllm_calib.quantization.layer import quantize_rows
 from vllm_calib.quantization.matrices import FusedMatrix, Matrices
 from vllm_calib.quantization.memory import solver_bytes
@@ -110,7 +111,7 @@ class GgufResults:
                 self._write_rows(matrix, name, first_row, blocks)
 
     def _write_head(self, head: GgufMatrix, inputs: DenseInputs, tokens: int, room: int) -> None:
-        hessian, followed = inputs.hessian, None
+        hessian, followed = mirrored(inputs.hessian), None
         if head.name == EMBEDDING:  # a row that is looked up needs each of its values alike
             followed = hessian[None].clone()
             followed[0].diagonal().add_(hessian.diagonal().median())

@@ -47,6 +47,9 @@ class PromptStates:
         self.pool = ThreadPoolExecutor(THREADS, "calib-hidden")
         self.writes: deque[Future[None]] = deque()
         self.on_device: dict[int, tuple[StoredState, Tensor]] = {}
+        self.own_memory = torch.cuda.Stream() if keeps and device.type == "cuda" else None
+        """Nothing runs on it. torch keeps each stream's memory apart, and a state that lay in a
+        freed block of attention scores would make the next step take a new block."""
 
     def begin_stage(
         self, lengths: list[int], source: Path, target: Path | None, saves: bool
@@ -98,7 +101,9 @@ class PromptStates:
         kinds = [[str(x.dtype).removeprefix("torch."), list(x.shape)] for x in tensors]
         header = json.dumps([number, kinds]).encode()
         record = StoredState(self.end + 2 + len(header), header)
-        content = torch.zeros(sum(record.sizes), dtype=torch.uint8, device=self.device)
+        with torch.cuda.stream(self.own_memory):
+            content = torch.empty(sum(record.sizes), dtype=torch.uint8, device=self.device)
+        content.zero_()
         for piece, tensor in zip(content.split(record.sizes), tensors, strict=True):
             piece.view(tensor.dtype)[: tensor.numel()].view(tensor.shape).copy_(tensor)
         self._add_to_checksum(1, number, record, content)

@@ -111,7 +111,7 @@ class HiddenStates:
 
     def write(self, places: StepRows, states: Tensor) -> None:
         if self.kept is not None and places.spans == places.new_spans:
-            self.kept[places.rows] = states
+            self.kept.view(torch.int64)[places.rows] = states.view(torch.int64)  # bytes are slow
         elif self.kept is not None:
             for rows, first in places.new_spans:
                 self.kept[first : first + rows.stop - rows.start] = states[rows]

@@ -119,6 +119,8 @@ class ModelTaps:
         """Give a layer's activation in a form that outlasts the layer's weights."""
         layer = self.modules[moe.site]
         biases = getattr(layer, "w13_bias", None)
+        if layer.activation.value == "silu" and biases is None and self.rows.mask.is_cuda:
+            return _silu_in_one_kernel
         return named_activation(layer.activation.value, None if biases is None else biases.clone())
 
     @property
@@ -151,3 +153,9 @@ class ModelTaps:
             return DenseTap(name, rows, width, self.ranks.whole_rows(rows_differ=True))
         shards = module.tp_size if isinstance(module, RowParallelLinear) else 1
         return DenseTap(name, rows, width, self.ranks.divided(width, shards, len(self.linear)))
+
+
+def _silu_in_one_kernel(expert: int, product: torch.Tensor) -> torch.Tensor:
+    result = product.new_empty(len(product), product.shape[1] // 2)
+    torch.ops._C.silu_and_mul(result, product)
+    return result
