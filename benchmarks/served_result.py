@@ -9,8 +9,9 @@ import vllm
 
 def main(folder: str) -> None:
     sizes = {"max_model_len": 128, "max_num_batched_tokens": 128, "max_num_seqs": 1}
+    sizes |= {"kv_cache_memory_bytes": 1 << 28}
     llm = vllm.LLM(
-        folder, skip_tokenizer_init=True, enforce_eager=True, kv_cache_memory_bytes=1 << 28, **sizes
+        folder, skip_tokenizer_init=True, enforce_eager=True, gpu_memory_utilization=0.05, **sizes
     )
     asked = vllm.SamplingParams(temperature=0, max_tokens=16, logprobs=0, detokenize=False)
     (answer,) = llm.generate({"prompt_token_ids": list(range(64))}, asked)[0].outputs
