@@ -39,7 +39,7 @@ REQUIREMENTS = [
     "pyarrow",
     "pydantic>=2",
     "safetensors>=0.6",
-    "transformers>=5.18",
+    "transformers>=5.20",  # before it, DeepSeek-V4 fails in 16 bits
 ]
 RAY_EXTRA = b'\nProvides-Extra: ray\nRequires-Dist: ray>=2.48; extra == "ray"'
 
