@@ -100,6 +100,17 @@ def test_deepseek_v4_is_read_as_it_is_published(shrunk, current, tmp_path):
     assert row["kl"] < 1e-6
 
 
+def test_deepseek_v4_runs_in_16_bits_though_its_norms_stay_in_32(shrunk, tmp_path):
+    def totals(dtype):
+        given = shrunk("deepseek_v4"), write_rows(tmp_path), tmp_path / dtype
+        run = vllm_calib.calibrate(*given, dtype=dtype, **ON_TRANSFORMERS)
+        return [site["sums"].sum() for site in run.statistic("wanda-scalar-row").values()]
+
+    rounded, exact = totals("bfloat16"), totals("float32")
+    assert rounded != exact
+    np.testing.assert_allclose(rounded, exact, 0.05)
+
+
 def test_a_killed_run_resumes_to_the_same_record(shrunk, tmp_path):
     """GLM-5.2 hands its attention's index from one stage to the next."""
     words = "run", shrunk("glm_moe_dsa"), "--data", write_rows(tmp_path), "--stream-layers", 1
