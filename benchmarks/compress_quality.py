@@ -86,7 +86,7 @@ def made(name: str, scheme: str, model: Path, data: Path, given: argparse.Namesp
     command = [*words, *name.split("-"), out]
     if name == "ours":
         command = [sys.executable, "-m", vllm_calib.__name__, "compress", model, "--data", data]
-        command += ["--scheme", scheme, "--out", out]
+        command += ["--scheme", scheme, "--out", out, "--no-check"]
     if not out.exists():
         subprocess.run(command, check=True, stdout=sys.stderr)
     return out

@@ -24,7 +24,7 @@ from vllm_calib.quantization.batches import FIRST_TOKENS_SHARE
 from vllm_calib.quantization.formats import Format, format_class
 
 LAYERS, EXPERTS, WINDOWS = (2, 7), range(1, 32, 6), 8
-STEPS = ["all", "search", "signs", "damping", "median", "trust", "first tokens"]
+STEPS = ["all", "search", "signs", "damping", "median", "first tokens"]
 SCHEMES = ["w4a16", "nvfp4a16"]
 
 
@@ -39,9 +39,7 @@ def format_without(scheme: str, step: str) -> Format:
     return Reduced(kind.group_sizes[0], torch.bfloat16)
 
 
-def rounded(
-    weight: Tensor, x: Tensor, scheme: str, without: str, for_keys: bool = False, trust: float = 1
-) -> Tensor:
+def rounded(weight: Tensor, x: Tensor, scheme: str, without: str, for_keys: bool = False) -> Tensor:
     """`x` is [token, input], and `for_keys` needs all of the tokens."""
     tokens = torch.tensor([torch.inf if without == "damping" else len(x)])
     hessian = followed = (x.T @ x)[None]
@@ -49,8 +47,7 @@ def rounded(
         firsts = x[:: scoring.WINDOW]
         followed = hessian + FIRST_TOKENS_SHARE * scoring.WINDOW * firsts.T @ firsts
     with patch.object(gptq, "LEAST_TYPICAL", 1 if without == "median" else gptq.LEAST_TYPICAL):
-        trust = 1 if without == "trust" else trust
-        factors = None if without == "all" else gptq.factor(followed, tokens, trust)
+        factors = None if without == "all" else gptq.factor(followed, tokens)
     format = format_without(scheme, without)
     solved = gptq.solve(weight.T[None].contiguous(), hessian, factors, format)
     return solved.rounded.dequantize()[0].T
@@ -96,7 +93,7 @@ def experts_error(block: Any, seen: Any, unseen: Any, solve: Any) -> float:
         x, ids, shares = map(torch.cat, zip(*(given for given, _ in found[block]), strict=True))
         return ((x[(ids == expert).any(1)], shares[ids == expert]) for expert in EXPERTS)
 
-    total, solve = 0.0, partial(solve, trust=gptq.EXPERTS_TRUST)
+    total = 0.0
     for expert, (x, _), (held, shares) in zip(EXPERTS, routed(seen), routed(unseen), strict=True):
         first, second = block.gate_up_proj[expert], block.down_proj[expert]
         output = middle(held, solve(first, x)) @ solve(second, middle(x, first)).T

@@ -93,7 +93,7 @@ def test_each_matrix_is_solved_on_its_own_inputs(scheme, bits, results, wide):
                 kind = {"w4a16": "int4", "w8a16": "int8", "nvfp4": "e2m1", "fp8": "e4m3"}[scheme]
                 firsts = x[::60] if "qkv" in module else x[:0]  # together, a quarter of all
                 followed = x.T @ x + 15 * firsts.T @ firsts
-                expected = gptq(weight, followed, len(x), scales, kind, "experts" in module)
+                expected = gptq(weight, followed, len(x), scales, kind)
                 agreed.append(np.isclose(expected, rounded, 1e-5).mean())
             if scheme == "nvfp4":
                 largest = max(abs(x).max(initial=0) for _, x in matrices)

@@ -23,8 +23,6 @@ from vllm_calib.quantization.hessians import output_squares
 DAMPING = 0.01
 """Added to the diagonal, as a share of a typical variance. The width over the tokens is added too,
 which is the noise of a sample of that size."""
-EXPERTS_TRUST = 0.7
-"""The share of an expert's input correlations that is used. Other kinds of text have other ones."""
 LEAST_TYPICAL = 0.1
 """The typical variance is the median, since a few inputs may dwarf the rest. It is at least this
 share of the mean."""
@@ -102,10 +100,10 @@ def keep_better_rows(
     return Solved(rounded or nearest, losses, is_worse.sum(1))
 
 
-def factor(hessians: Tensor, tokens: Tensor, trust: float = 1) -> Factors:
+def factor(hessians: Tensor, tokens: Tensor) -> Factors:
     """Damp and factor Hessians of so many `tokens` each. One of none counts as the identity."""
     order = hessians.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
-    lower, is_singular = cholesky_or_diagonal(damp(hessians, tokens, order.flip(1), 0, trust))
+    lower, is_singular = cholesky_or_diagonal(damp(hessians, tokens, order.flip(1)))
     upper = lower.flip(1, 2)
     roots = upper.diagonal(dim1=1, dim2=2)
     feedback = torch.div(upper, roots[:, None], out=upper.new_empty(upper.shape))

@@ -128,8 +128,7 @@ class _Solver:
         if sizes:
             self.factors = group_gptq.factor(hessians, self.batch.tokens, *sizes)
         else:
-            trust = gptq.EXPERTS_TRUST if self.batch.matrix.is_expert else 1
-            self.factors = gptq.factor(hessians, self.batch.tokens, trust)
+            self.factors = gptq.factor(hessians, self.batch.tokens)
 
     def singular_count(self) -> int:
         return int(self.factors.is_singular.sum()) if self.factors else 0

@@ -21,13 +21,12 @@ def nearest_level(x, number_format):
     return np.clip(x, -largest, largest).astype(kind).astype(np.float64)
 
 
-def gptq(weight, covariance, tokens, scales, number_format, is_expert=False):
+def gptq(weight, covariance, tokens, scales, number_format):
     """`weight` and `scales` are [output, input]. It is damped and ordered as the docs say."""
     width, variances = len(covariance), covariance.diagonal()
     order = np.argsort(-variances, kind="stable")
     typical = max(statistics.median_low(variances), variances.mean() / 10)
     damped = covariance + (0.01 + width / tokens) * typical * np.eye(width)
-    damped = np.where(np.eye(width), damped, damped * (0.7 if is_expert else 1))
     upper = np.linalg.cholesky(np.linalg.inv(damped[np.ix_(order, order)])).T
     weight, scales = weight[:, order].copy(), scales[:, order]
     for k in range(width):
