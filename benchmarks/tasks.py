@@ -68,7 +68,7 @@ def is_right(reply: str, answer: int) -> bool:
 
 def server_command(model: Path, given: argparse.Namespace) -> list[Any]:
     if model.is_dir():
-        words = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
+        words = [Path(sys.executable).with_name("vllm"), "serve", model]  # which needs no GPU
         return [*words, "--served-model-name", SERVED_NAME, "--max-model-len", CONTEXT]
     words = ["llama-server", "--model", model, "--jinja", "--threads", given.threads]
     return [*words, "--parallel", given.parallel, "--ctx-size", CONTEXT * given.parallel]
