@@ -1,8 +1,10 @@
 """Seeded weights that spread the routing, drawn on the GPU: for a file, or in place in a model."""
 
 import json
-from collections import defaultdict
+import os
+from collections import defaultdict, deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from safetensors.torch import save_file
 from yardstick import FP8_SPREAD, WEIGHT_SCALES
 
 FP8, BLOCK = torch.float8_e4m3fn, 128
+DEVICE, WRITERS = "cuda", 6
 
 
 def draw(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -46,20 +49,35 @@ def write_checkpoint(folder: Path, config: dict[str, Any]) -> None:
         for index in range(config["num_hidden_layers"]):
             files.append({f"model.layers.{index}.{name}": shape for name, shape in _layer(config)})
     places: dict[str, str] = {}
-    for number, shapes in enumerate(files):
-        tensors, file = {}, f"model-{number:05d}.safetensors"
-        for name, shape in shapes.items():
-            is_fp8 = "quantization_config" in config and "_proj" in name
-            dtype = FP8 if is_fp8 else torch.bfloat16
-            tensors[name] = torch.empty(shape, dtype=dtype, device="cuda")
-            if is_fp8:
-                blocks = [-(-size // BLOCK) for size in shape]
-                tensors[f"{name}_scale_inv"] = torch.empty(blocks, device="cuda")
-        drawn = {name: draw(name, tensor).cpu() for name, tensor in tensors.items()}
-        save_file(drawn, folder / file, {"format": "pt"})
-        places |= dict.fromkeys(drawn, file)
+    with ThreadPoolExecutor(WRITERS) as pool:
+        writing = deque[Future[None]]()
+        for number, shapes in enumerate(files):
+            if len(writing) == WRITERS:
+                writing.popleft().result()
+            drawn, file = _drawn(shapes, config), folder / f"model-{number:05d}.safetensors"
+            places |= dict.fromkeys(drawn, file.name)
+            writing.append(pool.submit(_save, drawn, file))
+        for written in writing:
+            written.result()
     listed = {"metadata": {}, "weight_map": places}
     (folder / "model.safetensors.index.json").write_text(json.dumps(listed))
+
+
+def _drawn(shapes: dict[str, tuple[int, ...]], config: dict[str, Any]) -> dict[str, torch.Tensor]:
+    tensors = {}
+    for name, shape in shapes.items():
+        is_fp8 = "quantization_config" in config and "_proj" in name
+        tensors[name] = torch.empty(shape, dtype=FP8 if is_fp8 else torch.bfloat16, device=DEVICE)
+        if is_fp8:
+            blocks = [-(-size // BLOCK) for size in shape]
+            tensors[f"{name}_scale_inv"] = torch.empty(blocks, device=DEVICE)
+    return {name: draw(name, tensor) for name, tensor in tensors.items()}
+
+
+def _save(tensors: dict[str, torch.Tensor], file: Path) -> None:
+    save_file({name: tensor.cpu() for name, tensor in tensors.items()}, file, {"format": "pt"})
+    with file.open("rb") as written:
+        os.fsync(written.fileno())
 
 
 def _layer(config: dict[str, Any]) -> Iterator[tuple[str, tuple[int, ...]]]:

@@ -97,7 +97,6 @@ def _write(folder: Path, config: dict[str, Any]) -> None:
     from drawn_weights import write_checkpoint
 
     write_checkpoint(folder, config)
-    os.sync()
 
 
 def cold(model: Path) -> Path:
