@@ -10,6 +10,7 @@ from vllm_calib.config.defaults import COMPARED_TOP_K
 from vllm_calib.config.runner import RUN_WITH
 from vllm_calib.config.streaming import parse_stream_layers
 from vllm_calib.errors import CalibError
+from vllm_calib.system import garbage
 
 COLUMNS = (
     ("KL", "kl", ".4f"),
@@ -59,9 +60,10 @@ def _compare(arguments: argparse.Namespace) -> None:
             raise CalibError(f"cannot write {arguments.out}: its folder does not exist")
     command.prepare_for_engines()
 
-    from vllm_calib.engine import log
-    from vllm_calib.engine.flags import parse_engine_flags
-    from vllm_calib.passes.scoring.compare import compare
+    with garbage.importing():
+        from vllm_calib.engine import log
+        from vllm_calib.engine.flags import parse_engine_flags
+        from vllm_calib.passes.scoring.compare import compare
 
     models, source = [arguments.model, *arguments.candidates], flags.source_of(arguments)
     sizes = arguments.text_window, arguments.top_k

@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm_calib.cli import command, flags
 from vllm_calib.errors import CalibError
+from vllm_calib.system import garbage
 
 
 def add_parser(commands: Any) -> None:
@@ -33,8 +34,9 @@ def _compress(arguments: argparse.Namespace) -> None:
     check = flags.check_of(arguments)
     command.prepare_for_engines()
 
-    from vllm_calib.engine import log
-    from vllm_calib.passes.compress.main import compress_job
+    with garbage.importing():
+        from vllm_calib.engine import log
+        from vllm_calib.passes.compress.main import compress_job
 
     pruning = flags.pruning_of(arguments)
     with (

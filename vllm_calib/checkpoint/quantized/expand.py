@@ -31,7 +31,8 @@ OF_ACTIVATIONS = {
 """These are dropped: activations and the KV cache are not rounded in an expanded model."""
 CHECKED_PARTS = {"weight_zero_point", "weight_g_idx", "qzeros", "g_idx", "blocks"}
 """A matrix with one of these is dequantized alone, since its layout looks at the values."""
-TOGETHER_WEIGHTS = 1 << 24
+TOGETHER_WEIGHTS = {True: 1 << 26, False: 1 << 24}
+"""The weights that are dequantized at a time, on a GPU or not."""
 TABLE = "tid2eid"
 """Integers that are no codes: each token's experts, in DeepSeek-V4's first layers."""
 
@@ -100,6 +101,7 @@ class Expansion:
 
         Small matrices that are alike wait for each other, and are dequantized together.
         """
+        together = TOGETHER_WEIGHTS[device.type == "cuda"]
         waiting = defaultdict[str, dict[str, Tensor]](dict)
         alike = defaultdict[Any, dict[str, PartTensors]](dict)
         for name, tensor in tensors:
@@ -112,7 +114,7 @@ class Expansion:
                 kinds = frozenset((part, x.dtype, x.shape) for part, x in parts.items())
                 group = alike[key := (matrix.layout, tuple(matrix.shape), kinds)]
                 group[matrix.name] = parts
-                is_full = (len(group) + 1) * math.prod(matrix.shape) > TOGETHER_WEIGHTS
+                is_full = (len(group) + 1) * math.prod(matrix.shape) > together
                 if is_full or not CHECKED_PARTS.isdisjoint(parts):
                     yield from self._dequantize(*key[:2], alike.pop(key))
                 del group, parts
