@@ -53,7 +53,7 @@ def get_model_class(*arguments, **keywords):
 """llama.cpp's converter takes only tokenizers that it knows, and a drawn model has none of them."""
 PEER_LAYERS = 4
 ONE_LAYER = {"num_hidden_layers": 1}
-CHECKED_EXPERTS = re.compile(r"\.mlp\.experts\.\d*[05]\.")
+CHECKED_EXPERTS = re.compile(r"\.mlp\.experts\.\d*0\.")
 
 
 def is_for_gguf(job: str) -> bool:

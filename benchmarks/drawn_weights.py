@@ -1,11 +1,12 @@
 """Seeded weights that spread the routing, drawn on the GPU: for a file, or in place in a model."""
 
 import json
+import math
 import os
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import product
+from itertools import accumulate, chain, product
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from safetensors.torch import save_file
 from yardstick import FP8_SPREAD, WEIGHT_SCALES
 
 FP8, BLOCK = torch.float8_e4m3fn, 128
-DEVICE, WRITERS = "cuda", 6
+WRITERS, SHARD_WEIGHTS = 4, 640 << 20
+Shapes = dict[str, tuple[int, ...]]
 
 
 def draw(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -51,7 +53,7 @@ def write_checkpoint(folder: Path, config: dict[str, Any]) -> None:
     places: dict[str, str] = {}
     with ThreadPoolExecutor(WRITERS) as pool:
         writing = deque[Future[None]]()
-        for number, shapes in enumerate(files):
+        for number, shapes in enumerate([files[0], *chain.from_iterable(map(_shards, files[1:]))]):
             if len(writing) == WRITERS:
                 writing.popleft().result()
             drawn, file = _drawn(shapes, config), folder / f"model-{number:05d}.safetensors"
@@ -63,19 +65,29 @@ def write_checkpoint(folder: Path, config: dict[str, Any]) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps(listed))
 
 
-def _drawn(shapes: dict[str, tuple[int, ...]], config: dict[str, Any]) -> dict[str, torch.Tensor]:
+def _shards(shapes: Shapes) -> list[Shapes]:
+    """Divide a large layer, so that the same pinned memory serves one file after another."""
+    shards = defaultdict[int, Shapes](dict)
+    for name, end in zip(shapes, accumulate(map(math.prod, shapes.values())), strict=True):
+        shards[end // SHARD_WEIGHTS][name] = shapes[name]
+    return list(shards.values())
+
+
+def _drawn(shapes: Shapes, config: dict[str, Any]) -> dict[str, torch.Tensor]:
     tensors = {}
     for name, shape in shapes.items():
         is_fp8 = "quantization_config" in config and "_proj" in name
-        tensors[name] = torch.empty(shape, dtype=FP8 if is_fp8 else torch.bfloat16, device=DEVICE)
+        tensors[name] = torch.empty(shape, dtype=FP8 if is_fp8 else torch.bfloat16, device="cuda")
         if is_fp8:
             blocks = [-(-size // BLOCK) for size in shape]
-            tensors[f"{name}_scale_inv"] = torch.empty(blocks, device=DEVICE)
-    return {name: draw(name, tensor) for name, tensor in tensors.items()}
+            tensors[f"{name}_scale_inv"] = torch.empty(blocks, device="cuda")
+    drawn = {name: draw(name, x).to("cpu", non_blocking=True) for name, x in tensors.items()}
+    torch.cuda.synchronize()
+    return drawn
 
 
 def _save(tensors: dict[str, torch.Tensor], file: Path) -> None:
-    save_file({name: tensor.cpu() for name, tensor in tensors.items()}, file, {"format": "pt"})
+    save_file(tensors, file, {"format": "pt"})
     with file.open("rb") as written:
         os.fsync(written.fileno())
 
@@ -110,11 +122,11 @@ def _layer(config: dict[str, Any]) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield f"mlp.{block}.down_proj.weight", (hidden, width)
 
 
-def _as_transformers_has_them(config: dict[str, Any]) -> list[dict[str, tuple[int, ...]]]:
+def _as_transformers_has_them(config: dict[str, Any]) -> list[Shapes]:
     """List the tensors of each file. Experts are stored one by one, as DeepSeek's are."""
     from vllm_calib.models.derived.skeleton import Skeleton
 
-    skeleton, files = Skeleton(config), defaultdict[Any, dict[str, tuple[int, ...]]](dict)
+    skeleton, files = Skeleton(config), defaultdict[Any, Shapes](dict)
     for key, shape in skeleton.shapes.items():
         file, (block, _, leaf) = files[skeleton.layer_of(key)], key.rpartition(".")
         if not skeleton.is_of_experts(key):

@@ -12,6 +12,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
+from statistics import harmonic_mean
 from typing import Any
 
 import numpy as np
@@ -133,7 +134,8 @@ def qwen(folder: Path) -> dict[str, Any]:
 def disk(folder: Path) -> dict[str, Any]:
     model = write(folder / "model", DEEPSEEK, {"num_hidden_layers": 3, "first_k_dense_replace": 0})
     _, *layers = sorted(cold(model).glob("*.safetensors"))
-    rate, size = disk_rate(layers[0]), sum(path.stat().st_size for path in layers)
+    rate = harmonic_mean([disk_rate(path) for path in layers[:16]])
+    size = sum(path.stat().st_size for path in layers)
     found = run(cold(model), folder / "run", "--stream-layers", 3, gib=70)
     ours = size / sum(found["load_seconds_by_stage"])
     rates = {
