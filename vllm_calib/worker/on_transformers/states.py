@@ -44,7 +44,9 @@ class PromptStates:
     def __init__(self, device: torch.device, keeps: bool, syncs: bool) -> None:
         """`keeps` says whether the device has room for a copy."""
         self.device, self.keeps, self.syncs = device, keeps, syncs
-        self.pool = ThreadPoolExecutor(THREADS, "calib-hidden")
+        self.readers = ThreadPoolExecutor(THREADS, "calib-hidden-in")
+        self.writers = ThreadPoolExecutor(THREADS, "calib-hidden-out")
+        """They wait for the device to end a step. A read behind them would leave it idle."""
         self.writes: deque[Future[None]] = deque()
         self.on_device: dict[int, tuple[StoredState, Tensor]] = {}
         self.own_memory = torch.cuda.Stream() if keeps and device.type == "cuda" else None
@@ -80,7 +82,7 @@ class PromptStates:
     def read_ahead(self, numbers: Sequence[int]) -> None:
         for number in numbers:
             if number not in self.reads and not self._has_copy(number):
-                self.reads[number] = self.pool.submit(self._read, self.records[number])
+                self.reads[number] = self.readers.submit(self._read, self.records[number])
 
     def read(self, number: int) -> list[Tensor]:
         self.read_ahead([number])
@@ -113,7 +115,7 @@ class PromptStates:
             return
         host = self._on_host(len(content)).copy_(content, non_blocking=True)
         copied = torch.cuda.current_stream().record_event() if content.is_cuda else None
-        self.writes.append(self.pool.submit(self._write, self.target, record, host, copied))
+        self.writes.append(self.writers.submit(self._write, self.target, record, host, copied))
         self.end = record.start + len(content)
         while len(self.writes) > PENDING_RECORDS:
             self.writes.popleft().result()

@@ -49,7 +49,9 @@ class HiddenStates:
         All tensor-parallel ranks have the same states, so only one `writes`.
         """
         self.row_bytes, self.device, self.writes, self.keeps = row_bytes, device, writes, keeps
-        self.pool = ThreadPoolExecutor(THREADS, "calib-hidden")
+        self.readers = ThreadPoolExecutor(THREADS, "calib-hidden-in")
+        self.writers = ThreadPoolExecutor(THREADS, "calib-hidden-out")
+        """They wait for the device to end a step. A read behind them would leave it idle."""
         self.pending: deque[list[Future[None]]] = deque()
         self.kept: Tensor | None = None
         self.syncs, self.syncer = syncs, ThreadPoolExecutor(1, "calib-syncing")
@@ -103,7 +105,7 @@ class HiddenStates:
                 states[rows] = inputs
         else:
             host = self._on_host((len(places.rows), self.row_bytes), torch.uint8)
-            for done in [self.pool.submit(self._read, host, span) for span in places.spans]:
+            for done in [self.readers.submit(self._read, host, span) for span in places.spans]:
                 done.result()
             states = host.to(self.device, non_blocking=True)
         self.checksums[0] += _checksum(states, places)
@@ -119,7 +121,7 @@ class HiddenStates:
         if self.writes and self.saves and places.new_spans:
             host = self._on_host(states.shape, torch.uint8).copy_(states, non_blocking=True)
             copied = torch.cuda.current_stream().record_event() if states.is_cuda else None
-            work = (self.pool.submit(self._write, host, s, copied) for s in places.new_spans)
+            work = (self.writers.submit(self._write, host, s, copied) for s in places.new_spans)
             self.pending.append(list(work))
             self._wait(PENDING_STEPS)
             if self.syncs and (self.syncing is None or self.syncing.done()):
