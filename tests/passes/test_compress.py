@@ -340,8 +340,11 @@ def test_refusals_leave_nothing(tiny, wide, data, tmp_path, capfd):
     assert (tmp_path / "out.partial/config.json").exists()
 
 
-def test_large_layers_keep_a_file_each(results, wide, data, tmp_path, monkeypatch):
-    monkeypatch.setattr("vllm_calib.writers.shards.SMALL_LAYER_BYTES", 1)
+@pytest.mark.parametrize("limit", ["SMALL_LAYER_BYTES", "SMALL_RESULT_BYTES"])
+def test_a_large_result_keeps_a_file_for_each_layer(
+    limit, results, wide, data, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(f"vllm_calib.writers.shards.{limit}", 1)
     vllm_calib.compress(wide("qwen3_moe"), data, tmp_path / "out", scheme="fp8")
     small = results("qwen3_moe", "fp8")
     counts = [len(list(out.glob("*.safetensors"))) for out in (tmp_path / "out", small)]

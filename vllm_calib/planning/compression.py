@@ -39,7 +39,7 @@ from vllm_calib.writers.gguf.checkout import find_checkout
 from vllm_calib.writers.gguf.converter import SourceModel, converting
 from vllm_calib.writers.mixed import allocate_for_vllm
 from vllm_calib.writers.record import layout_of
-from vllm_calib.writers.shards import has_small_layers
+from vllm_calib.writers.shards import is_worth_joining
 
 INPUT_RANGES = Settings(("absmax",))
 """What the engine captures while `compress` gathers. NVFP4 needs those ranges, and the statistic's
@@ -93,7 +93,7 @@ class PlannedResults:
     def joined_bytes(self) -> int:
         """Count the bytes of layers' files that are small enough to be copied into a few shards."""
         sizes = [each.file_bytes for each in self.results if self.quantizes and not each.is_gguf]
-        is_small = sizes and has_small_layers(max(sizes), len(Shape(self.config).layers))
+        is_small = sizes and is_worth_joining(max(sizes), len(Shape(self.config).layers))
         return sum(sizes) if is_small else 0
 
 

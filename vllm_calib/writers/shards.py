@@ -15,9 +15,9 @@ from vllm_calib.checkpoint.tensors import INDEX, Checkpoint, tensors_in
 from vllm_calib.errors import one_line
 from vllm_calib.system.atomic import atomic, writing
 
-SMALL_LAYER_BYTES = 1 << 28
-"""A result whose layers are smaller than this has its files joined. A larger one is not copied."""
 SHARD_BYTES = 4 * 10**9
+SMALL_LAYER_BYTES, SMALL_RESULT_BYTES = 1 << 28, 2 * SHARD_BYTES
+"""Files are joined only below both of these, since a GB takes a second to copy."""
 
 Change = Callable[[str, Tensor], Iterable[tuple[str, Tensor]]]
 """Gives the tensors that take one tensor's place."""
@@ -36,8 +36,8 @@ def save_shard(tensors: dict[str, Tensor], path: Path) -> None:
         raise OSError(one_line(error)) from error
 
 
-def has_small_layers(result_bytes: int, layers: int) -> bool:
-    return result_bytes < SMALL_LAYER_BYTES * (layers + 1)
+def is_worth_joining(result_bytes: int, layers: int) -> bool:
+    return result_bytes < min(SMALL_LAYER_BYTES * (layers + 1), SMALL_RESULT_BYTES)
 
 
 def join_shards(files: Sequence[Path], folder: Path, rename: Callable[[str], str]) -> None:
