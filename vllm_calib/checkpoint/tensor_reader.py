@@ -7,15 +7,18 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import torch
 from torch import Tensor
 
-from vllm_calib.checkpoint.headers import StoredTensor
+from vllm_calib.checkpoint.headers import StoredTensor, stored_tensors
+from vllm_calib.models.sites import layer_of
 from vllm_calib.system.ranges import read_at
 
 THREADS = 8
@@ -100,6 +103,19 @@ class TensorReader:
         view = memoryview(content.numpy().data)
         reads = [self.pool.submit(_fill, piece, view) for piece in _pieces(ranges)]
         return Batch(entries, places, content, reads)
+
+
+@contextmanager
+def reading_ahead(files: Iterable[Path], layers: range) -> Iterator[None]:
+    """Let the disk read these layers, and what is outside all layers, while an engine starts."""
+    tensors = stored_tensors(file for file in files if file.suffix == ".safetensors")
+    by_layer = sorted((layer_of(f".{entry.name}"), entry) for entry in tensors)
+    entries, reader = [x for layer, x in by_layer if layer < 0 or layer in layers], TensorReader()
+    reader.warm(entries)
+    try:
+        yield
+    finally:
+        reader.stop_warming(entries)
 
 
 def _in_batches(entries: Iterable[StoredTensor]) -> Iterator[list[StoredTensor]]:

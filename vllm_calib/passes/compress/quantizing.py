@@ -14,6 +14,7 @@ import torch
 from vllm_calib.checkpoint import files
 from vllm_calib.checkpoint.digests import WeightDigests
 from vllm_calib.checkpoint.plain_weights import PlainWeights, fetched
+from vllm_calib.checkpoint.tensor_reader import reading_ahead
 from vllm_calib.config.streaming import Stages, hidden_name
 from vllm_calib.engine.feed import EngineFeed
 from vllm_calib.engine.launch import Launch, read_model_config, sized_arguments, told_as, unfiltered
@@ -21,7 +22,6 @@ from vllm_calib.engine.runners import started_feed
 from vllm_calib.engine.stages import setup_of, streamed_launch
 from vllm_calib.errors import CalibError, ResumeError
 from vllm_calib.models.config import stored_dtype
-from vllm_calib.models.sites import layer_of
 from vllm_calib.passes.compress.gguf_files import GgufFiles
 from vllm_calib.passes.compress.preparing import Compression
 from vllm_calib.passes.resuming import require_same_settings, require_same_weights
@@ -62,8 +62,7 @@ class Quantizing:
         running_dtype = str(work.model_config.dtype).removeprefix("torch.")
         dtype = stored_dtype(work.planned.config) or running_dtype
         self.origin = fetched(job.model, job.engine_args, getattr(torch, dtype))
-        weights = PlainWeights(self.origin, torch.device("cpu"))
-        self.checkpoint = weights.checkpoint
+        self.checkpoint = PlainWeights(self.origin, torch.device("cpu")).checkpoint
         self.settings: dict[str, Any] = {
             "config_sha256": files.config_hash(Path(self.origin.small_files)),
             "weights_sample_sha256": files.weights_hash(self.checkpoint.shards),
@@ -78,7 +77,9 @@ class Quantizing:
             "prompts_sha256": work.prompts.spool.sha256,
         }
         self._require_same_settings()
-        self._read_ahead(weights, at_end)  # which the samples of the weights would wait behind
+        # Only now, or the samples of the weights would wait behind it.
+        first_layers = range(self.first_layer, self.first_layer + STAGE_LAYERS)
+        at_end.enter_context(reading_ahead(self.checkpoint.shards, first_layers))
         self.digests = at_end.enter_context(WeightDigests(self.checkpoint.shards))
         if work.state:
             require_same_weights(self.digests, Facts(**work.state.facts), work.draft.folder)
@@ -219,14 +220,6 @@ class Quantizing:
         streamed = for_solving(setup, job.stream_layers, spool.tokens, self.first_layer)
         verdict.act_on([verdict.of_stages(streamed)], bool(setup.doubt))
         return Launch(job.model, arguments, INPUT_RANGES), streamed
-
-    def _read_ahead(self, weights: PlainWeights, at_end: ExitStack) -> None:
-        """Let the disk read the first stage while the engine starts."""
-        layers = range(self.first_layer, self.first_layer + STAGE_LAYERS)
-        by_layer = sorted((layer_of(f".{name}"), x) for name, x in weights.stored.entries.items())
-        entries = [entry for layer, entry in by_layer if layer < 0 or layer in layers]
-        weights.stored.reader.warm(entries)
-        at_end.callback(weights.stored.reader.stop_warming, entries)
 
     def _require_same_layout(self, digest: str) -> None:
         self.settings["gguf_layout_sha256"] = digest

@@ -5,10 +5,17 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from vllm_calib.checkpoint.digests import WeightDigests, open_digests
-from vllm_calib.checkpoint.files import Download, pending_download, pinned
+from vllm_calib.checkpoint.files import (
+    Download,
+    complete_folders,
+    pending_download,
+    pinned,
+    weight_files,
+)
 from vllm_calib.config.options import require_at_least
 from vllm_calib.config.runner import RUN_WITH, VLLM
 from vllm_calib.config.settings import Settings
@@ -65,6 +72,12 @@ class Prepared:
         """Open the weights that this machine has. A hub's come once the engine has started."""
         given = map(self.launch.arguments.get, ("revision", "download_dir", "load_format"))
         return open_digests(self.launch.model, *given)
+
+    def weight_files(self) -> list[Path]:
+        """List the files that an engine on this machine will read, if all are here already."""
+        given = self.launch.arguments
+        folders = complete_folders(self.launch.model, *map(given.get, ("revision", "download_dir")))
+        return weight_files(folders[1]) if folders and given.get("load_format") != "dummy" else []
 
     def require_same(self, *earlier: Run) -> None:
         """Refuse to go on from these records, unless nothing that decides them has changed."""

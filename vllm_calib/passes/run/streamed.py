@@ -5,6 +5,7 @@ from contextlib import suppress
 from threading import Event
 
 from vllm_calib.checkpoint.digests import WeightDigests
+from vllm_calib.checkpoint.tensor_reader import reading_ahead
 from vllm_calib.config.registry import COVARIANCE
 from vllm_calib.engine.launch import Launch
 from vllm_calib.engine.stages import streamed_launch
@@ -55,6 +56,7 @@ def run_in_stages(
         launch, streamed, job.layout.stages, has_replicas=job.replicas is not None
     )
     with (
+        reading_ahead(prepared.weight_files() if job.replicas is None else (), plan.layers(0)),
         started(job, prepared, launch, finished, background) as feed,
         prepared.digests() as digests,
     ):
