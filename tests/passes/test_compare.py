@@ -136,11 +136,20 @@ def test_kl_is_given_by_domain_and_by_position(tmp_path, imports_done):
     long = [token for ids in PROMPTS * 3 for token in ids][:1100]
     rows = [{"prompt_token_ids": long, "domain": "a"}, {"prompt_token_ids": ROWS[0], "domain": "b"}]
     data = write_jsonl(tmp_path / "ids.jsonl", rows)
-    row = vllm_calib.compare(models[0], models[1:], data, run_with="transformers")["models"][1]
+    shapes = set()
+
+    def note(module, _, output):
+        if isinstance(module, torch.nn.Linear):
+            shapes.add(output.shape)
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        row = vllm_calib.compare(models[0], models[1:], data, run_with="transformers")["models"][1]
     with torch.no_grad():
         p, q = (oracle.load(x)(torch.tensor([long])).logits[0, :-1].log_softmax(1) for x in models)
     each = (p.exp() * (p - q)).sum(1)
     assert row["domains"]["a"]["kl"] == pytest.approx(float(each.mean()), rel=1e-4)
     assert row["domains"]["b"]["scored_tokens"] == 59
+    # All logits of a long prompt would not fit a GPU.
+    assert max(shape[-2] for shape in shapes if shape[-1] == p.shape[1]) == 64
     assert [span["stop"] for span in row["by_position"]] == [256, 512, 1024, 2048]
     assert row["by_position"][2]["kl"] == pytest.approx(float(each[511:1023].mean()), rel=1e-4)

@@ -14,6 +14,7 @@ from helpers.logprobs import PROMPTS
 from helpers.model_outputs import calibrated, command
 from helpers.processes import ROOT, run, write_jsonl
 from vllm_calib import CalibError, calibrate, open_run
+from vllm_calib.config.settings import Settings
 from vllm_calib.engine.compiling import unless_it_pays
 from vllm_calib.engine.flags import parse_engine_flags
 from vllm_calib.engine.launch import Launch
@@ -21,7 +22,7 @@ from vllm_calib.engine.stages import streamed_launch
 from vllm_calib.models.shape import Shape
 from vllm_calib.planning.compression import INPUT_RANGES
 from vllm_calib.planning.setup import Device, Setup
-from vllm_calib.planning.stages import for_solving
+from vllm_calib.planning.stages import choose, for_solving
 from vllm_calib.system import gpus
 
 GIB = 1 << 30
@@ -135,6 +136,16 @@ def test_compress_takes_larger_steps_where_the_host_would_lag(card, gib, tokens,
     streamed = for_solving(setup, "auto", tokens)
     launch, _ = streamed_launch(Launch("model", given, INPUT_RANGES), streamed, tmp_path)
     assert launch.arguments.get("max_num_batched_tokens") == step and not streamed.memory.fault
+
+
+@pytest.mark.parametrize(("gib", "layers"), [(24, 12), (32, 16), (7.5, 1)])
+def test_transformers_stages_leave_room_on_a_gpu(gib, layers):
+    """With 16 of these layers, the check took 25.3 GiB. A small card need not have the room."""
+    shape = Shape(json.loads((QWEN / "config.json").read_text()))
+    given = {"gpu_memory_utilization": gib / 80, "max_model_len": 2048, "run_with": "transformers"}
+    setup = Setup(shape, Settings(()), given, Device("card", 80 * GIB, 80 * GIB))
+    streamed = choose(setup, "auto", False, 1 << 15)
+    assert streamed.bounds == list(range(0, 49, layers)) and not streamed.memory.fault
 
 
 def test_fp8_is_expanded_on_a_card_that_lacks_it(plan, monkeypatch):

@@ -51,7 +51,7 @@ class Output:
     top_logprobs: bytes
     ending: str | None
     logprobs: np.ndarray | None = None
-    """For `scoring`, at least at row 0: the model's own log-probability of each next token."""
+    """For `scoring`, at least at row 0: the model's own log-probabilities of the first tokens."""
 
 
 class Feed(Protocol):

@@ -131,8 +131,9 @@ class TransformersFeed(EngineFeed):
         if request.scoring.first_row or outcome.logits is None:
             return None
         logits = outcome.logits[row, : len(targets)].float()
-        self.head = _head_of(self.runner.skeleton, rows[-1], logits[-1])
-        return logits.log_softmax(1)[range(len(targets)), targets.tolist()].cpu().numpy()
+        count = len(logits)
+        self.head = _head_of(self.runner.skeleton, rows[count - 1], logits[-1])
+        return logits.log_softmax(1)[range(count), targets[:count].tolist()].cpu().numpy()
 
     @torch.inference_mode()
     def _answer(self, message: dict[str, Any]) -> list[Any]:

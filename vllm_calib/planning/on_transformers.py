@@ -8,6 +8,8 @@ SCORE_BYTES = 12
 MASK_BYTES = 8
 COPIES = 12
 """Of a step's hidden states, which code without fused kernels holds at a time."""
+SLACK = 3 << 29
+"""For CUDA's libraries, and for blocks that torch keeps after use: 1.2 GiB on an H200."""
 INDEX_HEAD_KEYS = "index_n_heads", "indexer_n_heads"
 
 
@@ -41,3 +43,8 @@ def working_bytes(shape: Shape, tokens: int, value_bytes: int) -> int:
     routed = max((3 * each.top_k * (each.inputs + each.width) for each in experts), default=0)
     widest = max(sum(matrix.outputs) for layer in shape.layers for matrix in layer.matrices)
     return tokens * value_bytes * (max(routed, 3 * widest) + COPIES * streams(shape) * shape.hidden)
+
+
+def slack_bytes(shape: Shape, value_bytes: int) -> int:
+    """Count what stages leave free of a GPU, if they can. A comparison holds a second head."""
+    return SLACK + shape.vocabulary * shape.hidden * value_bytes

@@ -285,11 +285,13 @@ def _streamed(
 
     asked = int(setup.settings.options.input_cov_gib * GIB * any(covariances))
     room, fault = budget - outside.weights() - working, None
-    hidden_bytes = _hidden_bytes(setup, tokens)
+    hidden_bytes, usable = _hidden_bytes(setup, tokens), room
+    if setup.on_transformers and device.is_gpu and not solves:
+        usable -= on_transformers.slack_bytes(setup.shape, setup.value_bytes)
     if each is None:
         # Shorter stages cost the solver less time than hidden states on the disk would.
         keeps_hidden = solves and device.is_gpu and max(costs) + hidden_bytes <= room
-        most = max(room - hidden_bytes * keeps_hidden, *costs)
+        most = max(usable - hidden_bytes * keeps_hidden, *costs)
         spans = split_evenly(costs, most)
         if solves:
             limits = split_evenly([1] * len(layers), solver.STAGE_LAYERS if on_device else 1)
@@ -317,7 +319,7 @@ def _streamed(
             f"the experts' inputs take {size_text(max(inputs))} a layer, which no memory here holds"
         )
     place = HiddenPlace.DISK
-    if device.is_gpu and hidden_bytes <= room - max(sizes):
+    if device.is_gpu and hidden_bytes <= usable - max(sizes):
         place, spare = HiddenPlace.DEVICE, spare - hidden_bytes
     elif 2 * hidden_bytes <= psutil.virtual_memory().available * (
         1 - CPU_SHARE * (not device.is_gpu)

@@ -14,6 +14,8 @@ from vllm_calib.system.atomic import writing
 from vllm_calib.system.ranges import read_at, write_at
 
 ROWS, HEAD = "hidden-states", "head.safetensors"
+PROVEN_POSITIONS = 64
+"""Those of the first prompt at which a stored head is compared with the model's own logits."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm_calib.data.spool import Spool
 from vllm_calib.errors import CalibError
-from vllm_calib.store.predictions import Predictions
+from vllm_calib.store.predictions import PROVEN_POSITIONS, Predictions
 
 PIECE_LOGITS = {True: 1 << 27, False: 1 << 24}
 """The logits that are held at a time, on a GPU or not."""
@@ -104,7 +104,7 @@ def require_same_as_own(
     """Check the stored head against what the model itself said of the first prompt's tokens."""
     if not np.isfinite(own).all():
         raise CalibError("it predicts NaN or infinity")
-    head, count = predictions.read_head(device), min(len(targets), 64)
+    head, count = predictions.read_head(device), min(len(targets), PROVEN_POSITIONS)
     logprobs = head.logprobs(predictions.read_rows(0, count, head))
     ours = -_losses(logprobs, torch.tensor(targets[:count], device=device)).cpu().numpy()
     if not abs(ours - own[:count]).mean() <= (1e-3 if head.weight.itemsize == 4 else 0.15):

@@ -128,7 +128,7 @@ class Comparison:
             return Predictions(place.folder, feed.head), own
 
     def _pass_prompts(self, feed: EngineFeed, label: str, place: Predictions) -> np.ndarray:
-        """The first prompt goes alone, since it makes the logits of all its tokens."""
+        """The first prompt goes alone, since it makes logits too."""
         lengths = [len(prompt.ids) - 1 for prompt in self.spool]
         firsts = accumulate(lengths, initial=0)
         asked = (

@@ -33,6 +33,7 @@ class LoadedLayers:
             self.weights.load(keys)
             if self.plan.origin and layer in self.skeleton.experts:
                 self._prove_split(layer)
+        torch.cuda.empty_cache()  # and now the copies that were made while loading
         if stage + 1 < self.plan.count:
             keys = [key for n in self.plan.layers(stage + 1) for key in self.weights.keys_of(n)]
             self.weights.plain.warm(self.weights.names_of(keys))

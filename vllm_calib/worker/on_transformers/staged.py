@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from vllm_calib.errors import CalibError
 from vllm_calib.models.derived.skeleton import Skeleton
+from vllm_calib.store.predictions import PROVEN_POSITIONS
 
 
 class Passed(NamedTuple):
@@ -42,6 +43,7 @@ class Outcome(NamedTuple):
     """For the next stage, if there is one."""
     head_input: Tensor | None = None
     logits: Tensor | None = None
+    """Of the first positions only. All of a long prompt's would not fit a GPU."""
 
 
 class _Ended(Exception):
@@ -95,7 +97,8 @@ class StagedModel:
             raise _Ended(Outcome(Passed.of((self.output, added))))
         return self.output
 
-    def _before_head(self, module: Any, arguments: tuple[Tensor, ...]) -> None:
+    def _before_head(self, module: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         self.head_input = arguments[0]
         if not self.wants_logits:
             raise _Ended(Outcome(None, self.head_input))
+        return arguments[0][:, :PROVEN_POSITIONS], *arguments[1:]
