@@ -55,8 +55,8 @@ def beside_presets(given: argparse.Namespace, peer: Peer, texts: Texts) -> dict[
 def beside_autoround(given: argparse.Namespace, peer: Peer, texts: Texts) -> dict[str, Any]:
     """Ours is the file that has the size of llama-quantize's preset of the same name."""
     script, name = Path(__file__).with_name("peer_autoround.py"), AUTOROUND_PRESET
-    words = given.autoround_python, script, given.model, gguf_quality.write_calibration(given), name
-    theirs = make(given.work / f"autoround-{name}.gguf", *words, ...)
+    words = given.autoround_python, script, given.model, gguf_quality.write_calibration(given)
+    theirs = make(given.work / f"autoround-{name}.gguf", *words, given.llama_cpp, name, ...)
     (ours,) = compress(given, [scheme_to_match(peer.preset(name))]).values()
     return {"bytes": {"ours": ours.stat().st_size, "AutoRound": theirs.stat().st_size}} | {
         text: compare(*(peer.window_kls(file, *where) for file in (ours, theirs)), name="AutoRound")
