@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from gguf import GGUFReader
 
 import compress_quality
 import gguf_quality
 import raw_results
 import scoring
 import vllm_calib
-from gguf_quality import compare, compress
+from gguf_quality import compare, compress, write_calibration
 from llama_cpp_peer import Peer, make
 from vllm_calib.checkpoint.files import read_config
 from vllm_calib.config.recipe import Recipe
@@ -53,15 +54,27 @@ def beside_presets(given: argparse.Namespace, peer: Peer, texts: Texts) -> dict[
 
 
 def beside_autoround(given: argparse.Namespace, peer: Peer, texts: Texts) -> dict[str, Any]:
-    """Ours is the file that has the size of llama-quantize's preset of the same name."""
-    script, name = Path(__file__).with_name("peer_autoround.py"), AUTOROUND_PRESET
-    words = given.autoround_python, script, given.model, gguf_quality.write_calibration(given)
-    theirs = make(given.work / f"autoround-{name}.gguf", *words, given.llama_cpp, name, ...)
-    (ours,) = compress(given, [scheme_to_match(peer.preset(name))]).values()
-    return {"bytes": {"ours": ours.stat().st_size, "AutoRound": theirs.stat().st_size}} | {
-        text: compare(*(peer.window_kls(file, *where) for file in (ours, theirs)), name="AutoRound")
-        for text, where in texts.items()
+    """All aim at the size of llama-quantize's preset. AutoScheme chooses its own types."""
+    preset, found = peer.preset(AUTOROUND_PRESET), dict[str, Any]()
+    script, data = Path(__file__).with_name("peer_autoround.py"), write_calibration(given)
+    words = given.autoround_python, script, given.model, data, given.llama_cpp
+    files = {
+        name: make(given.work / f"autoround-{name}.gguf", *words, wanted, ...)
+        for name, wanted in [(AUTOROUND_PRESET, AUTOROUND_PRESET), ("AutoScheme", bits_of(preset))]
     }
+    (ours,) = compress(given, [scheme_to_match(preset)]).values()
+    for name, theirs in files.items():
+        found[name] = {"bytes": {"ours": ours.stat().st_size, "AutoRound": theirs.stat().st_size}}
+        for text, where in texts.items():
+            kls = (peer.window_kls(file, *where) for file in (ours, theirs))
+            found[name][text] = compare(*kls, name="AutoRound")
+    return found
+
+
+def bits_of(file: Path) -> float:
+    """Give the mean bits of a quantized weight."""
+    tensors = [x for x in GGUFReader(file).tensors if x.tensor_type.name != "F32"]
+    return round(8 * sum(x.n_bytes for x in tensors) / sum(int(x.n_elements) for x in tensors), 3)
 
 
 def draw(found: dict[str, Any], file: Path) -> None:
