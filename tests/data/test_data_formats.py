@@ -56,6 +56,7 @@ TEXTS = {
     "a.csv": table(),
     "a.tsv": table("\t"),
     "semicolons.CSV": "sep=;\n" + table(";") + ";;;;;\n\n",
+    "fenced.csv": f"```csv\n{table()}```\n",
     "title.csv": "Prompts, second batch\n\n"
     + table("|", [f" {c.upper().replace('_', ' ')}" for c in COLUMNS]),
 }
@@ -91,6 +92,16 @@ def test_columns_by_another_name(tmp_path):
     assert rows(path, columns=chosen) == [Chat("", CHAT[:1], None, "web")]
     path = write_jsonl(tmp_path / "a.jsonl", [{"turns": CHAT}, {"turns": [4]}])
     assert rows(path, columns=parse_columns("turns")) == [Chat("", CHAT), TokenIds("", [4])]
+
+
+def test_a_fence_ends_only_a_table_that_began_with_one(tmp_path):
+    (path := tmp_path / "a.csv").write_text("text\nOne\n```\n")
+    assert rows(path) == [Text("", "One"), Text("", "```")]
+    path.write_text('```\ntext\n"One\n```\nTwo"\n```\n\n')
+    assert rows(path) == [Text("", "One\n```\nTwo")]
+    path.write_text("```csv\ntext\nOne\n```\nAsk for more\n")
+    with pytest.raises(CalibError, match=r"a\.csv:5: text follows the ```"):
+        rows(path)
 
 
 def test_one_column_keeps_its_commas(tmp_path):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
 from vllm_calib.data.messages import WRITTEN_OUT
@@ -19,6 +19,8 @@ SEPARATORS = ",;\t|"
 NO_SEPARATOR = "\x1f"
 TITLE_LINES = 20
 SENTENCE = re.compile(r".*[.?!]|.{60,}")
+FENCE = "```"
+Row = tuple[str, dict[str, str], list[str]]
 
 
 def read_csv(path: Path, shapes: Shapes) -> Iterator[Record]:
@@ -27,7 +29,8 @@ def read_csv(path: Path, shapes: Shapes) -> Iterator[Record]:
     may_hold_turns = shapes.text_or_turns.intersection(table.header)
     if titles := table.titles():
         yield str(path), Remark(f"{titles[0][:60]!r}, above the header in line {table.start}")
-    for where, record, source in table.records():
+    records = table.records()
+    for where, record, source in _within_fence(records) if FENCE in "".join(titles) else records:
         if table.looks_fused(source):
             doubt = f"a quote joins {len(source)} lines that each look like a row"
             if not table.has_real_quotes:
@@ -42,6 +45,13 @@ def read_csv(path: Path, shapes: Shapes) -> Iterator[Record]:
             ):
                 record[name] = decoded(cell, name, where)
         yield where, record
+
+
+def _within_fence(records: Iterator[Row]) -> Iterator[Row]:
+    """Give the rows of a table that was copied out of Markdown, up to its closing fence."""
+    yield from takewhile(lambda row: "".join(row[2]).strip() != FENCE, records)
+    if after := next(records, None):
+        raise CalibError(f"{after[0]}: text follows the {FENCE} that ends the table. Remove both")
 
 
 @dataclass(frozen=True)
@@ -98,7 +108,7 @@ class CsvTable:
             )
         return [line for line, names in zip(above, split, strict=True) if any(names)]
 
-    def records(self) -> Iterator[tuple[str, dict[str, str], list[str]]]:
+    def records(self) -> Iterator[Row]:
         """Yield each record's place, its cells by column, and its lines as they are in the file."""
         csv.field_size_limit(MAX_ROW)
         header, source = self.header, list[str]()
