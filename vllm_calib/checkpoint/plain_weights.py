@@ -1,5 +1,6 @@
 """Read a checkpoint as the model computes with it: without pruned experts, and dequantized."""
 
+import copy
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_calib.checkpoint.catalog import Catalog
+from vllm_calib.checkpoint.companions import without_paths
 from vllm_calib.checkpoint.cutting import Cutter
 from vllm_calib.checkpoint.files import hub_folders
 from vllm_calib.checkpoint.headers import Header, StoredTensor, stored_tensors
@@ -18,6 +21,7 @@ from vllm_calib.checkpoint.quantized import MODELOPT_CONFIG, quantization_of
 from vllm_calib.checkpoint.quantized.expand import Expansion
 from vllm_calib.checkpoint.tensor_reader import AHEAD_BYTES, TensorReader
 from vllm_calib.checkpoint.tensors import Checkpoint
+from vllm_calib.models.config import text_part
 from vllm_calib.models.family import Family
 from vllm_calib.models.shape import Shape
 
@@ -43,6 +47,18 @@ def fetched(model: str, engine_args: Mapping[str, Any], dtype: torch.dtype) -> O
             model, *map(engine_args.get, ("revision", "download_dir", "hf_token"))
         )
     return Origin(str(large.absolute()), str(small.absolute()), str(dtype).removeprefix("torch."))
+
+
+def plain_config(catalog: Catalog, config: dict[str, Any]) -> dict[str, Any]:
+    """Give the config of a model's plain weights, which counts no draft layers that it lacks."""
+    config = copy.deepcopy(without_paths(config))
+    text = text_part(config)
+    for part in config, text:
+        part.pop("quantization_config", None)
+        part.pop("expert_dtype", None)  # DeepSeek-V4's, which is part of its quantization
+    if not any(map(catalog.is_for_drafts, catalog.headers)):  # Transformers saves none
+        text |= {key: 0 for key in catalog.family.draft_keys if text.get(key)}
+    return config
 
 
 class StoredWeights:

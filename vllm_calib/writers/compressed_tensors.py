@@ -1,6 +1,5 @@
 """Write quantized layers in the format of compressed-tensors, and their config."""
 
-import copy
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,8 +11,8 @@ from torch import Tensor
 
 from vllm_calib.checkpoint.catalog import Catalog
 from vllm_calib.checkpoint.headers import stored_tensors
+from vllm_calib.checkpoint.plain_weights import plain_config
 from vllm_calib.checkpoint.roles import in_layers, within_layer
-from vllm_calib.models.config import text_part
 from vllm_calib.quantization.allocation import Allocation, GroupSizes
 from vllm_calib.quantization.batches import Batch
 from vllm_calib.quantization.formats.base import Format, Rounded
@@ -132,13 +131,7 @@ def group_sizes_in(folder: Path, matrices: Matrices, layers: Iterable[int]) -> G
 
 def model_config(catalog: Catalog, config: dict[str, Any], quantization: Any) -> dict[str, Any]:
     """Make a result's config.json from that of the original, or of the pruned model."""
-    config = copy.deepcopy(config)
-    text = text_part(config)
-    text.pop("quantization_config", None)
-    config.pop("expert_dtype", None)  # DeepSeek-V4's, which is part of its old quantization
-    if not any(map(catalog.is_for_drafts, catalog.headers)):  # Transformers saves none
-        text |= {key: 0 for key in catalog.family.draft_keys if text.get(key)}
-    return config | {"quantization_config": quantization}
+    return plain_config(catalog, config) | {"quantization_config": quantization}
 
 
 def quantization_config(allocation: Allocation, loaders: Loaders) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Start llama.cpp's converter on a model, and wait for its answer. See probe.py."""
 
-import copy
 import json
 import os
 import subprocess
@@ -15,13 +14,12 @@ from typing import Any
 
 import msgspec
 
-from vllm_calib.checkpoint.catalog import Catalog
-from vllm_calib.checkpoint.companions import OF_QUANTIZERS, without_paths
+from vllm_calib.checkpoint.companions import OF_QUANTIZERS
 from vllm_calib.checkpoint.files import OTHER_WEIGHTS
 from vllm_calib.checkpoint.headers import Header
-from vllm_calib.checkpoint.plain_weights import Origin
+from vllm_calib.checkpoint.plain_weights import Origin, plain_config
 from vllm_calib.errors import CalibError
-from vllm_calib.models.config import stored_quantization, text_part
+from vllm_calib.models.config import stored_quantization
 from vllm_calib.quantization.matrices import DOWN, GATE_UP, Matrices
 from vllm_calib.system.atomic import writing
 from vllm_calib.writers.gguf.conversion import Answer, Conversion, ConversionRequest
@@ -94,18 +92,6 @@ def converting(checkout: Path, model: SourceModel) -> Iterator[Callable[[], Conv
         finally:
             process.kill()
             process.wait()
-
-
-def plain_config(catalog: Catalog, config: dict[str, Any]) -> dict[str, Any]:
-    """Give the config of a model's plain weights, which counts no draft layers that it lacks."""
-    config = copy.deepcopy(without_paths(config))
-    text = text_part(config)
-    for part in config, text:
-        part.pop("quantization_config", None)
-        part.pop("expert_dtype", None)  # DeepSeek-V4's, which is part of its quantization
-    if not any(map(catalog.is_for_drafts, catalog.headers)):  # Transformers saves none
-        text |= {key: 0 for key in catalog.family.draft_keys if text.get(key)}
-    return config
 
 
 def _fill_folder(folder: Path, model: SourceModel) -> None:

@@ -17,7 +17,7 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from vllm_calib.checkpoint.headers import Header
-from vllm_calib.checkpoint.plain_weights import Origin, PlainWeights
+from vllm_calib.checkpoint.plain_weights import Origin, PlainWeights, plain_config
 from vllm_calib.errors import CalibError
 from vllm_calib.models.config import text_part
 from vllm_calib.models.shape import Shape
@@ -25,7 +25,7 @@ from vllm_calib.quantization.matrices import Matrices
 from vllm_calib.writers.gguf.checkout import find_checkout
 from vllm_calib.writers.gguf.contents import EMBEDDING, HEAD
 from vllm_calib.writers.gguf.conversion import Conversion, GgufTensor, Segment
-from vllm_calib.writers.gguf.converter import SourceModel, convert, plain_config
+from vllm_calib.writers.gguf.converter import SourceModel, convert
 from vllm_calib.writers.gguf.decoding import decode
 from vllm_calib.writers.gguf.sources import SourceReader, are_first_rows, put_rows
 from vllm_calib.writers.gguf.stored import StoredGguf, is_gguf
