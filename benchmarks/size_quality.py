@@ -122,9 +122,12 @@ def auto_pruning(given: argparse.Namespace, peer: Peer, texts: Texts) -> dict[st
         recipe = Recipe((scheme,), llama_cpp=str(given.llama_cpp))
         plans = plans_that_fit(given.model, config, {}, recipe, Pruning(is_auto=True), "float32")
         kept = expert_count(best_plan(plans, run, given.model)[1].config)
-        kls = {ratio: peer.window_kls(files[ratio][scheme], *texts["held out"]) for ratio in RATIOS}
-        found[scheme] = {"auto": 1 - kept / expert_count(config)} | {
-            f"{ratio:g}": scoring.with_error(kl) for ratio, kl in kls.items()
+        chosen = 1 - kept / expert_count(config)
+        own = {ratio: files[ratio][scheme] for ratio in RATIOS}
+        own[chosen] = compress(given, [scheme], chosen)[scheme]
+        found[scheme] = {"auto": chosen} | {
+            f"{ratio:g}": scoring.with_error(peer.window_kls(file, *texts["held out"]))
+            for ratio, file in own.items()
         }
     return found
 
