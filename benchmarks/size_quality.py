@@ -54,7 +54,7 @@ def beside_presets(given: argparse.Namespace, peer: Peer, texts: Texts) -> dict[
 
 
 def beside_autoround(given: argparse.Namespace, peer: Peer, texts: Texts) -> dict[str, Any]:
-    """All aim at the size of llama-quantize's preset. AutoScheme chooses its own types."""
+    """AutoRound aims at a preset's size, once with its own choice of types. We match each file."""
     preset, found = peer.preset(AUTOROUND_PRESET), dict[str, Any]()
     script, data = Path(__file__).with_name("peer_autoround.py"), write_calibration(given)
     words = given.autoround_python, script, given.model, data, given.llama_cpp
@@ -62,8 +62,9 @@ def beside_autoround(given: argparse.Namespace, peer: Peer, texts: Texts) -> dic
         name: make(given.work / f"autoround-{name}.gguf", *words, wanted, ...)
         for name, wanted in [(AUTOROUND_PRESET, AUTOROUND_PRESET), ("AutoScheme", bits_of(preset))]
     }
-    (ours,) = compress(given, [scheme_to_match(preset)]).values()
+    matched = compress(given, [scheme_to_match(file) for file in files.values()])
     for name, theirs in files.items():
+        ours = matched[scheme_to_match(theirs)]
         found[name] = {"bytes": {"ours": ours.stat().st_size, "AutoRound": theirs.stat().st_size}}
         for text, where in texts.items():
             kls = (peer.window_kls(file, *where) for file in (ours, theirs))
