@@ -8,7 +8,7 @@ import triton.language as tl
 
 from helpers.kernel_cases.kernel_inputs import choices, grouped
 from vllm_calib.kernels.choice_sum import choice_sum_triton
-from vllm_calib.kernels.expert_gemm import expert_gemm, takes
+from vllm_calib.kernels.expert_gemm import FP8_TILES, expert_gemm, takes
 from vllm_calib.kernels.gated_epilogue import GatedEpilogue
 
 pytestmark = pytest.mark.gpu
@@ -134,5 +134,44 @@ def test_the_experts_gemms(dtype, tokens, block_size, outputs, inputs, is_plain)
             )
         results.append((product, activations))
         routing = grouped(*routing[:2], 64 if routing.block_size <= 32 else 16)
+    for found, expected in zip(*results, strict=True):
+        assert_same_bits(found, expected)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("rows", FP8_TILES)
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "is_plain"), [(1536, 2048, True), (2944, 7168, False)]
+)
+def test_the_experts_gemms_in_block_fp8(dtype, rows, outputs, inputs, is_plain):
+    """Unless plain: with half a tile, an expert elsewhere, and blocks taken together."""
+    invoke = import_module("vllm.model_executor.layers.fused_moe.fused_moe")
+    x, matrices = (
+        (64 * torch.randn(shape, device="cuda")).to(torch.float8_e4m3fn)
+        for shape in [(700, inputs), (6, outputs, inputs)]
+    )
+    if not takes(matrices, [128, 128]):
+        pytest.skip("needs a Hopper GPU")
+    scales = [
+        torch.rand(*shape, inputs // 128, device="cuda") / 256
+        for shape in [(700,), (6, outputs // 128)]
+    ]
+    mask = torch.ones(700, dtype=torch.bool, device="cuda")
+    chosen, results = choices(mask, 3, 6, elsewhere=not is_plain), []
+    for gemm, block_size in (expert_gemm, rows), (invoke.invoke_fused_moe_triton_kernel, 64):
+        routing = grouped(*chosen, block_size)
+        config = {"BLOCK_SIZE_M": block_size, "BLOCK_SIZE_N": 128, "BLOCK_SIZE_K": 128}
+        product = torch.ones(700, 3, outputs, dtype=dtype, device="cuda")
+        activations = product.new_ones(700 * 3, outputs // 2)
+        for epilogue in [GatedEpilogue(activations, mask)] * is_plain + [None]:
+            gemm(
+                *(x, matrices, product, *scales, routing.topk_weights, *routing[2:5]),
+                *(epilogue is None, 3, config | {"GROUP_SIZE_M": 1}),
+                compute_type=tl.bfloat16,  # as vLLM has it for FP8, in float16 too
+                block_shape=[128, 128],
+                calib_epilogue=epilogue,
+                **UNUSED | {"use_fp8_w8a8": True, "per_channel_quant": False},
+            )
+        results.append((product, activations))
     for found, expected in zip(*results, strict=True):
         assert_same_bits(found, expected)

@@ -1,4 +1,4 @@
-"""The experts' two GEMMs for 16-bit weights, with the bits of vLLM's kernel and our epilogues.
+"""The experts' two GEMMs in 16 bits or block FP8, with the bits of vLLM's kernel and our epilogues.
 
 It is faster on Hopper, since weights come through the copy engine, in tiles that suit the load,
 and nothing in the loop is masked that need not be. Other cards keep vLLM's kernel.
@@ -6,6 +6,7 @@ and nothing in the loop is masked that need not be. Other cards keep vLLM's kern
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,6 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from vllm_calib.kernels.early_launch import await_inputs, early_launch, is_hopper
 from vllm_calib.kernels.expert_epilogue import Epilogue, expert_epilogue
+from vllm_calib.kernels.fp8_product import SCALED, fp8_product
 from vllm_calib.kernels.gated_epilogue import GatedEpilogue, gate_beside_up, gated_epilogue
 from vllm_calib.kernels.grids import tiles_in
 
@@ -31,6 +33,8 @@ TILES = {
     128: Tile(256, 64, 8, 4),
 }
 """By the rows of a block. All but those for 64 are the fastest of a search on an H200."""
+FP8_TILES = {128: Tile(256, SCALED.value, 8, 4)}
+"""Only for large steps. In small ones, vLLM's kernel sums FP8 products in other ways."""
 CACHED_BYTES = 16 << 20
 """A larger matrix would leave the L2 cache between its blocks, so they take each tile together."""
 BLOCKS_TOGETHER = 8
@@ -40,6 +44,8 @@ BLOCKS_TOGETHER = 8
 def _expert_gemm_kernel(  # type: ignore[no-untyped-def]
     x,
     matrices,
+    x_scales,
+    matrix_scales,
     bias,
     products,
     topk_weights,
@@ -55,6 +61,7 @@ def _expert_gemm_kernel(  # type: ignore[no-untyped-def]
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    ROUNDED: tl.constexpr,
     EARLY: tl.constexpr,
     calib_partial_squares=None,
     calib_partial_maxima=None,
@@ -90,33 +97,45 @@ def _expert_gemm_kernel(  # type: ignore[no-untyped-def]
         tl.store(written, values, mask=is_pair[:, None] & inside[None, :])
         return
 
+    IS_GATED: tl.constexpr = calib_activations is not None
     given = x + row[:, None] * INPUTS + depth
-    for start in range(0, INPUTS, DEPTH):
-        if INPUTS % DEPTH:
-            rows = tl.load(given + start, is_pair[:, None] & (start + depth < INPUTS), other=0.0)
-        elif ROWS <= 32:  # most of such a block is filler
-            rows = tl.load(given + start, is_pair[:, None], other=0.0)
-        else:
-            rows = tl.load(given + start)
-        if calib_activations is None:
-            weights = matrices.load([expert, tile * COLUMNS, start])
-        else:
-            weights = matrices.load([2 * expert, tile * (COLUMNS // 2), start])
-        values = tl.dot(rows, weights.reshape(COLUMNS, DEPTH).T, values)
+    if x_scales is not None:
+        # The tile's halves are gates and their ups, or simply lie side by side.
+        first = tile * (COLUMNS // 2 if IS_GATED else COLUMNS)
+        second = first + (OUTPUTS if IS_GATED else COLUMNS) // 2
+        halves = fp8_product(
+            given, x_scales, row, matrices, matrix_scales, expert, first, second, OUTPUTS, INPUTS
+        )
+        values = (halves if IS_GATED else halves.permute(0, 2, 1)).reshape(ROWS, COLUMNS)
+    else:
+        for start in range(0, INPUTS, DEPTH):
+            if INPUTS % DEPTH:
+                is_there = is_pair[:, None] & (start + depth < INPUTS)
+                rows = tl.load(given + start, is_there, other=0.0)
+            elif ROWS <= 32:  # most of such a block is filler
+                rows = tl.load(given + start, is_pair[:, None], other=0.0)
+            else:
+                rows = tl.load(given + start)
+            if IS_GATED:
+                weights = matrices.load([2 * expert, tile * (COLUMNS // 2), start])
+            else:
+                weights = matrices.load([expert, tile * COLUMNS, start])
+            values = tl.dot(rows, weights.reshape(COLUMNS, DEPTH).T, values)
+        if IS_GATED:
+            values = values.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).reshape(ROWS, COLUMNS)
 
-    if calib_activations is not None:
-        values = values.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).reshape(ROWS, COLUMNS)
+    if IS_GATED:
         columns = gate_beside_up(columns, OUTPUTS)
     if bias is not None:
         values += tl.load(bias + expert * OUTPUTS + columns, mask=inside, other=0.0)[None, :]
-    if calib_activations is not None:
+    if IS_GATED:
         gated_epilogue(
             calib_activations,
             calib_row_mask,
             calib_counts,
             calib_squares,
             calib_maxima,
-            values.to(products.dtype.element_ty),
+            values.to(ROUNDED),
             pair,
             is_pair,
             expert,
@@ -142,35 +161,43 @@ def _expert_gemm_kernel(  # type: ignore[no-untyped-def]
         if topk_weights is not None:
             values *= tl.load(topk_weights + pair, mask=is_pair, other=0)[:, None]
         written = products + pair[:, None] * OUTPUTS + columns[None, :]
-        tl.store(written, values, mask=is_pair[:, None] & inside[None, :])
+        tl.store(written, values.to(ROUNDED), mask=is_pair[:, None] & inside[None, :])
 
 
-def takes(matrices: Tensor) -> bool:
+def takes(matrices: Tensor, block_shape: list[int] | None = None) -> bool:
     """Tell whether the kernel takes these matrices, which are [expert, output, input].
 
-    The copy engine needs rows that start at multiples of 16 bytes.
+    `block_shape` is that of their scales, if the inputs are in FP8 too. The copy engine needs rows
+    that start at multiples of 16 bytes.
     """
-    is_plain = matrices.is_floating_point() and matrices.itemsize == 2 and matrices.is_contiguous()
-    return (
-        matrices.is_cuda and is_hopper(matrices.device) and is_plain and not matrices.shape[2] % 8
-    )
+    if not (matrices.is_cuda and is_hopper(matrices.device) and matrices.is_contiguous()):
+        return False
+    if matrices.dtype == torch.float8_e4m3fn:
+        is_whole = not any(size % SCALED.value for size in matrices.shape[1:])
+        return is_whole and list(block_shape or ()) == [SCALED.value] * 2
+    return matrices.is_floating_point() and matrices.itemsize == 2 and not matrices.shape[2] % 8
 
 
-def config_for(load: float) -> dict[str, int]:
-    """Choose the tiles.
+def config_for(matrices: Tensor, load: float) -> dict[str, int] | None:
+    """Choose the tiles, if there are any for an expert's mean load.
 
-    Where it can, a block holds twice an expert's mean load, so that few need a second one.
+    Where it can, a block holds twice that load, so that few experts need a second one.
     """
     rows = next((rows for rows in TILES if rows >= 2 * load), max(TILES))
-    return {"BLOCK_SIZE_M": rows, "BLOCK_SIZE_N": TILES[rows].columns}
+    tile = _tiles_for(matrices).get(rows)
+    return {"BLOCK_SIZE_M": rows, "BLOCK_SIZE_N": tile.columns} if tile else None
+
+
+def _tiles_for(matrices: Tensor) -> dict[int, Tile]:
+    return FP8_TILES if matrices.itemsize == 1 else TILES
 
 
 def expert_gemm(
     x: Tensor,
     matrices: Tensor,
     products: Tensor,
-    x_scale: None,
-    matrix_scale: None,
+    x_scales: Tensor | None,
+    matrix_scales: Tensor | None,
     topk_weights: Tensor | None,
     sorted_pairs: Tensor | None,
     block_experts: Tensor,
@@ -179,6 +206,7 @@ def expert_gemm(
     pairs_per_row: int,
     config: dict[str, int],
     *,
+    compute_type: tl.dtype,
     B_bias: Tensor | None = None,
     calib_epilogue: Epilogue | GatedEpilogue | None = None,
     **_: Any,
@@ -187,21 +215,24 @@ def expert_gemm(
 
     It takes the same arguments.
     """
-    assert x_scale is None and matrix_scale is None and x.dtype == matrices.dtype
-    assert all(given is None or given.is_contiguous() for given in (x, products, B_bias))
+    is_fp8, plain = matrices.itemsize == 1, (x, products, x_scales, matrix_scales, B_bias)
+    assert x.dtype == matrices.dtype
+    assert is_fp8 == (x_scales is not None) == (matrix_scales is not None)
+    assert all(given is None or given.is_contiguous() for given in plain)
     (experts, outputs, inputs), rows = matrices.shape, config["BLOCK_SIZE_M"]
-    tile, parts = TILES[rows], 2 if isinstance(calib_epilogue, GatedEpilogue) else 1
+    tile = _tiles_for(matrices)[rows]
+    parts = 2 if isinstance(calib_epilogue, GatedEpilogue) and not is_fp8 else 1
     shape = [parts * experts, outputs // parts, inputs]
-    copied = [parts, tile.columns // parts, tile.depth]
+    copied = [parts, tile.columns // (2 if is_fp8 else parts), tile.depth]
     blocks = min(len(block_experts), pairs := len(x) * pairs_per_row)
-    together = BLOCKS_TOGETHER if rows > 32 and 2 * outputs * inputs > CACHED_BYTES else 1
+    together = BLOCKS_TOGETHER if rows > 32 and matrices.nbytes > experts * CACHED_BYTES else 1
     programs = tiles_in(blocks, together) * together * tiles_in(outputs, tile.columns)
     _expert_gemm_kernel[(programs,)](
         x,
         TensorDescriptor(matrices, shape, [shape[1] * inputs, inputs, 1], copied),
-        *(B_bias, products, topk_weights if weighted else None),
+        *(x_scales, matrix_scales, B_bias, products, topk_weights if weighted else None),
         *(sorted_pairs, block_experts, padded_pairs, pairs, blocks),
-        *(outputs, inputs, pairs_per_row, together, rows, tile.columns, tile.depth),
+        *(outputs, inputs, pairs_per_row, together, rows, tile.columns, tile.depth, compute_type),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
         **early_launch(x),

@@ -20,7 +20,7 @@ from helpers.kernel_cases.kernel_inputs import (
     row_mask,
 )
 from vllm_calib.kernels.expert_epilogue import Epilogue, expert_epilogue_torch
-from vllm_calib.kernels.expert_gemm import TILES, expert_gemm
+from vllm_calib.kernels.expert_gemm import FP8_TILES, TILES, expert_gemm
 from vllm_calib.kernels.gated_epilogue import GatedEpilogue, gated_epilogue_torch
 
 INNER, TILE = 48, 32
@@ -28,16 +28,17 @@ UNQUANTIZED = dict.fromkeys(
     ["use_fp8_w8a8", "use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16", "per_channel_quant"],
     False,
 )
+ON_HOPPER = pytest.mark.skipif(
+    HAS_GPU and torch.cuda.get_device_capability()[0] != 9, reason="needs a Hopper GPU"
+)
 
 
 def cases(theirs, ours):
-    """Ours takes 16 bits only, and its tiles fit Hopper's shared memory."""
-    is_fit = not HAS_GPU or torch.cuda.get_device_capability()[0] == 9
-    skip = pytest.mark.skipif(not is_fit, reason="needs a Hopper GPU")
+    """Ours takes no float32, and its tiles fit Hopper's shared memory."""
     found = []
     for gemm, dtypes, shapes, marks in [
         (invoke_fused_moe_triton_kernel, DTYPES, theirs, []),
-        (expert_gemm, DTYPES[1:], ours, [skip]),
+        (expert_gemm, DTYPES[1:], ours, [ON_HOPPER]),
     ]:
         for dtype, shape in product(dtypes, shapes):
             (dtype,), own = getattr(dtype, "values", [dtype]), getattr(dtype, "marks", [])
@@ -156,3 +157,40 @@ def test_the_gated_epilogue(gemm, dtype, tokens, top_k, experts, width, block_si
             squares[expert] += row**2
             maxima[expert] = np.maximum(maxima[expert], abs(row))
         assert_totals(update, {"counts": counts, "squares": squares, "maxima": maxima})
+
+
+@ON_HOPPER
+@pytest.mark.parametrize("rows", FP8_TILES)
+@pytest.mark.parametrize(("outputs", "is_gated"), [(384, False), (768, True)])
+def test_block_fp8(rows, outputs, is_gated):
+    """Small integers and powers of two, so that only the last rounding is inexact."""
+    torch.manual_seed(0)
+    tokens, top_k, experts, inputs = 70, 2, 3, 384
+    mask = torch.ones(tokens, dtype=torch.bool, device=DEVICE)
+    routing = grouped(*choices(mask, top_k, experts), rows)
+    x, matrices = (
+        torch.randint(-2, 3, shape).to(DEVICE, torch.float8_e4m3fn)
+        for shape in [(tokens, inputs), (experts, outputs, inputs)]
+    )
+    x_scales, scales = (
+        2.0 ** torch.randint(-4, 0, shape).to(DEVICE)
+        for shape in [(tokens, 3), (experts, outputs // 128, 3)]
+    )
+    whole = exact(matrices) * exact(scales).repeat(128, 1).repeat(128, 2)
+    given = (exact(x) * exact(x_scales).repeat(128, 1)).repeat(top_k, 0)
+    expected = np.einsum("pi,poi->po", given, whole[routing.topk_ids.flatten().tolist()])
+
+    found = x_scales.new_zeros(tokens * top_k, outputs // (1 + is_gated), dtype=torch.float16)
+    squares = x_scales.new_zeros(-(-outputs // FP8_TILES[rows].columns), len(found))
+    expert_gemm(
+        *(x, matrices, found, x_scales, scales, None, *routing[2:5], False, top_k),
+        {"BLOCK_SIZE_M": rows},
+        compute_type=tl.float16,
+        calib_epilogue=GatedEpilogue(found, mask) if is_gated else Epilogue(squares),
+    )
+    if is_gated:
+        gate, up = np.split(expected.astype(np.float16).astype(float), 2, 1)
+        expected = gate / (1 + np.exp(-gate)) * up
+    else:
+        np.testing.assert_allclose(exact(squares).sum(0), (expected**2).sum(1), 1e-5)
+    np.testing.assert_allclose(exact(found), expected, 2**-9, 1e-5)

@@ -87,7 +87,9 @@ class MoeTaps:
         if self.router.used:
             moe_backends.router_of(self.site, layer).calib_tap = self.router
         if self.gate_up.used or self.down.used or self.output.used:
-            moe_backends.experts_of(self.site, layer).calib_tap = self
+            experts = moe_backends.experts_of(self.site, layer)
+            experts.calib_tap = self
+            self.fp8_blocks = experts.block_shape if experts.quant_config.use_fp8_w8a8 else None
             # The experts join these, unless their tensors could change on the way there.
             if not (self.is_gathered or layer.enable_eplb):
                 for tap in filter(None, [gate, self.router]):
@@ -114,9 +116,10 @@ class MoeTaps:
 
         `load` is an expert's mean number of rows.
         """
-        if expert_gemm.takes(first) and expert_gemm.takes(second):
-            return expert_gemm.expert_gemm, expert_gemm.config_for(load)
-        return None
+        if not all(expert_gemm.takes(each, self.fp8_blocks) for each in (first, second)):
+            return None
+        config = expert_gemm.config_for(first, load)
+        return (expert_gemm.expert_gemm, config) if config else None
 
     def read_input(
         self,
