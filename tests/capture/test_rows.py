@@ -2,8 +2,10 @@
 
 import random
 
+import pytest
 import torch
 
+from vllm_calib.worker.capture.taps.repeated import SAME_STEPS, Repeated
 from vllm_calib.worker.capture.taps.rows import Rows
 from vllm_calib.worker.capture.taps.step import Note, Step
 
@@ -62,3 +64,29 @@ def test_stop_tokens_follow_steps_that_differ_in_one_thing_or_in_none():
         rows.arm(Step([], notes, [5] * 4, list(map(len, tokens)), captured), ids)
         assert rows.mask.tolist() == expected + [False] * (8 - len(expected))
         rows.clear()
+
+
+@pytest.mark.gpu
+def test_steps_that_are_replayed_drop_their_stop_tokens_and_count_the_rest():
+    draw, device = random.Random(0), torch.device("cuda")
+    rows, ending, launches = Rows(8, device), Repeated(device), []
+    ids, counted, expected = torch.zeros_like(rows.domains), rows.keys.new_zeros(1), 0
+
+    def end():
+        launches.append(None)
+        rows.count(counted)
+        rows.clear()
+
+    batches = [(3, (1,)), (5, (1,)), (5, (0, 2)), (3, (1,))]
+    for size, stops in batches:
+        notes = [Note(0, 0, 5, None, None, stops, 0)] * size
+        for _ in range(3 * SAME_STEPS):
+            tokens = draw.choices(range(3), k=size)
+            ids[:size] = ids.new_tensor(tokens)
+            rows.arm(Step([], notes, [5] * size, [1] * size, [5] * size), ids)
+            goes_on = [token not in stops for token in tokens]
+            assert rows.mask.tolist() == goes_on + [False] * (8 - size)
+            ending.run(end, size)
+            expected += sum(goes_on)
+            assert int(counted) == expected and not rows.mask.any()
+    assert len(launches) == 3 * (SAME_STEPS + 1)

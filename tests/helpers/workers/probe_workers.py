@@ -104,7 +104,13 @@ class AsyncCpuWorker(CpuWorker):
 
 
 class GpuWorker(Recording, Worker):
-    pass
+    """Replays capture's own launches almost at once, as a long decode does."""
+
+    def load_model(self, **keywords):
+        from vllm_calib.worker.capture.taps import repeated
+
+        repeated.SAME_STEPS = 2
+        super().load_model(**keywords)
 
 
 class ForkingGpuWorker(GpuWorker):

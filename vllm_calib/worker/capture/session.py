@@ -22,6 +22,7 @@ from vllm_calib.worker.capture.listeners import Listeners
 from vllm_calib.worker.capture.memory import covariance_budget, growth_limit
 from vllm_calib.worker.capture.taps.model import ModelTaps
 from vllm_calib.worker.capture.taps.ranks import Ranks
+from vllm_calib.worker.capture.taps.repeated import Repeated
 from vllm_calib.worker.capture.taps.rows import Rows
 from vllm_calib.worker.capture.taps.step import Requests
 from vllm_calib.worker.capture.transfer import Transfer
@@ -68,7 +69,7 @@ class Session:
 
         self.open_steps = 0
         """Above 0 between steps, one of them has failed, and left some sites ahead of others."""
-        self.is_in_step = False
+        self.is_in_step, self.ending = False, Repeated(runner.device)
         self.between_steps = threading.RLock()
         self.transfer = Transfer()
         self.on_close: Callable[[], None] | None = None
@@ -106,13 +107,22 @@ class Session:
             self.covariance.make_room(rows)
 
     def end_step(self, hidden_states: Tensor) -> None:
-        if self.taps.output is not None:
-            self.taps.output.read(hidden_states)
-        self.rows.count(self.tokens)
+        output, rows = self.taps.output, self.step.rows
+
+        def count_and_clear() -> None:
+            if output is not None:
+                output.add(hidden_states)
+            self.rows.count(self.tokens)
+            self.rows.clear()
+
+        key: object = rows
+        if output is not None:
+            output.show_to_readers(hidden_states)
+            key = rows, hidden_states.data_ptr(), hidden_states.shape
         for statistic in self.statistics.values():
             statistic.end_step(self.step)
         self.listeners.end_step()
-        self.rows.clear()
+        self.ending.run(count_and_clear, key if rows == len(self.step.lengths) else None)
         self.open_steps -= 1
         self.leave_step()
 

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_calib.worker.capture.taps.repeated import Repeated
 from vllm_calib.worker.capture.taps.step import Step
 
 NO_TOKEN = -2
@@ -25,14 +26,17 @@ class Rows:
         """All that the domains and positions on the device were made from."""
         self._stops: object = None
         """The same for the table of each row's stop tokens."""
+        self._tables = 0
+        """How many such tables have been made. Each has its own memory."""
         self._armed_mask, self._armed_domains = self.mask[:0], self.domains[:0]
+        self._comparing = Repeated(device)
 
     def arm(self, step: Step, input_ids: Tensor | None = None) -> None:
         """Mark the step's new rows. With `input_ids`, leave out a token that has ended its request.
 
         Async scheduling runs a step before the host knows the last step's tokens, so a stop
         token gets a forward pass. Only the device can tell in time. A short step waits for the
-        host, so a usual one of decode makes two calls of torch, and no tensor.
+        host, so a usual one of decode makes one launch, and no tensor.
         """
         domains = [note.domain for note in step.notes]
         if (layout := (domains, step.lengths, step.beginners)) != self._layout:
@@ -42,24 +46,30 @@ class Rows:
             self._armed_mask = self.mask[: step.rows]
             self._armed_domains = self.domains[: step.rows]
             self._layout = layout
-        differs = None if input_ids is None else self._differs_from_stops(step, input_ids)
+        may_stop = input_ids is not None and self._prepare_stops(step, input_ids)
         if step.captured != step.starts:
             self.fill(self.mask, step.positions >= step.by_row(step.captured))
-            if differs is not None:
-                self._armed_mask &= differs.all(1)
-        elif differs is not None:
-            torch.all(differs, 1, out=self._armed_mask)
+            if may_stop:
+                self._armed_mask &= self._differs_from_stops().all(1)
+        elif may_stop:
+            self._comparing.run(self._mark_all_but_stops, self._tables)
         else:
             self._armed_mask.fill_(True)
 
-    def _differs_from_stops(self, step: Step, input_ids: Tensor) -> Tensor | None:
-        """Compare each row with each token that could have ended its request, if there is any."""
+    def _mark_all_but_stops(self) -> None:
+        torch.all(self._differs_from_stops(), 1, out=self._armed_mask)
+
+    def _differs_from_stops(self) -> Tensor:
+        return torch.ne(self._ids, self._stop_table, out=self._differs)
+
+    def _prepare_stops(self, step: Step, input_ids: Tensor) -> bool:
+        """List the tokens that could have ended each row's request, and tell if there is any."""
         stops = [
             note.stop_tokens if start + length >= note.stoppable_from else ()
             for note, start, length in zip(step.notes, step.starts, step.lengths, strict=True)
         ]
         if not any(stops):
-            return None
+            return False
         if (key := (stops, step.lengths, input_ids.data_ptr())) != self._stops:
             kinds: dict[tuple[int, ...], int] = {}  # most requests have the same
             kind = [kinds.setdefault(tokens, len(kinds)) for tokens in stops]
@@ -69,7 +79,8 @@ class Rows:
             table[np.cumsum(step.lengths) - 1] = padded[kind]
             self._stop_table, self._ids = self._upload(table), input_ids[: step.rows, None]
             self._differs, self._stops = self.mask.new_empty(table.shape), key
-        return torch.ne(self._ids, self._stop_table, out=self._differs)
+            self._tables += 1
+        return True
 
     def count(self, by_domain: Tensor) -> None:
         """Add the marked rows of the armed step."""

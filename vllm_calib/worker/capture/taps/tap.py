@@ -97,10 +97,16 @@ class DenseTap(ColumnTap):
         self(arguments[0])
 
     def read(self, x: Tensor) -> None:
+        self.add(x)
+        self.show_to_readers(x)
+
+    def add(self, x: Tensor) -> None:
         if self.adds:
             add = column_totals_triton if x.is_cuda else column_totals_torch
             taken = x[:, self.columns.taken]
             self.launch(partial(add, taken, self.rows.mask, **self.totals), len(x))
+
+    def show_to_readers(self, x: Tensor) -> None:
         if self.readers and self.columns.is_shard:
             x = get_tp_group().all_gather(x.contiguous(), 1)
         for read in self.readers if self.whole.experts.length else ():
