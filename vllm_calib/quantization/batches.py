@@ -106,22 +106,26 @@ def _expert_batches(
     bytes_each = solver_bytes(gate_up.inputs, gate_up.outputs) + 4 * down.inputs**2
 
     for experts in map(Tensor.tolist, torch.arange(count).split(max(room // bytes_each, 1))):
-        gate_ups = weights.take(gate_up, experts)
         outer, inner = (
-            gate_ups.new_zeros((len(experts), width, width), dtype=torch.float32)
+            tokens.new_zeros((len(experts), width, width), dtype=torch.float32)
             for width in (gate_up.inputs, down.inputs)
         )
+        taken: list[Tensor] = []
         for is_second in False, True:
             if is_second:
                 outer_squares, inner_squares = (x.diagonal(0, 1, 2).clone() for x in (outer, inner))
             for place, expert in enumerate(experts):
+                if not is_second:  # one by one, so that the device works while the next are read
+                    taken.append(weights.take(gate_up, [expert]))
                 add_expert(
                     (outer[place], inner[place]),
                     routed.rows,
                     rows_by_key[2 * expert + is_second],
-                    gate_ups[place].to(routed.rows.dtype),
+                    taken[place][0].to(routed.rows.dtype),
                     partial(routed.activation, expert),
                 )
+        gate_ups = torch.cat(taken)
+        del taken
         own, half = (counts[experts[0] : experts[-1] + 1] for counts in (tokens, half_tokens))
         yield Batch(gate_up, experts, gate_ups, mirrored(outer), own, outer_squares, half)
         del gate_ups, outer
