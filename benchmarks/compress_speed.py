@@ -1,7 +1,6 @@
 """Time `compress` on a GPU, from command to files, on a million tokens."""
 
 import argparse
-import ctypes
 import json
 import os
 import re
@@ -12,18 +11,17 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from itertools import chain, groupby, islice, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 import torch
-from gguf import GGMLQuantizationType
 
 import raw_results
 import streaming
+from compress_baselines import time_ggml, time_llm_compressor
 from vllm_calib.checkpoint.plain_weights import Origin, PlainWeights
 from vllm_calib.config.recipe import GGUF_SCHEMES
 from vllm_calib.quantization import fitting
@@ -31,15 +29,23 @@ from vllm_calib.system import gpus
 from vllm_calib.writers.gguf.checkout import find_checkout
 from vllm_calib.writers.gguf.sources import SourceReader
 
+
+class Case(NamedTuple):
+    shape: Path
+    layers: int
+    gib: int
+    """Of the GPU's memory, that the job may use."""
+    flags: str = ""
+
+
 CASES = {
-    "qwen": (streaming.QWEN, {"num_hidden_layers": 24}, 24),
-    "qwen-small": (streaming.QWEN, {"num_hidden_layers": 1}, 24),
-    "qwen-whole": (streaming.QWEN, {"num_hidden_layers": 48}, 24),
-    "deepseek-v4": (streaming.HERE / "deepseek-v4-flash-shape", {}, 70),
-    "deepseek": (streaming.DEEPSEEK, {"num_hidden_layers": 3, "first_k_dense_replace": 0}, 70),
-    "deepseek-24": (streaming.DEEPSEEK, {"num_hidden_layers": 3, "first_k_dense_replace": 0}, 24),
+    "qwen": Case(streaming.QWEN, 24, 24),
+    "qwen-small": Case(streaming.QWEN, 1, 24),
+    "qwen-whole": Case(streaming.QWEN, 48, 24, " --prune 0.25"),
+    "deepseek-v4": Case(streaming.HERE / "deepseek-v4-flash-shape", 3, 70),
+    "deepseek": Case(streaming.DEEPSEEK, 3, 70),
+    "deepseek-24": Case(streaming.DEEPSEEK, 3, 24),
 }
-"""The shape, its changes, and the GiB of the GPU that may be used."""
 ANY_TOKENIZER = """
 
 _get_model_class = get_model_class
@@ -51,7 +57,6 @@ def get_model_class(*arguments, **keywords):
     return kind
 """
 """llama.cpp's converter takes only tokenizers that it knows, and a drawn model has none of them."""
-PEER_LAYERS = 4
 ONE_LAYER = {"num_hidden_layers": 1}
 CHECKED_EXPERTS = re.compile(r"\.mlp\.experts\.\d*0\.")
 
@@ -68,8 +73,8 @@ def command(model: Path, data: Path, out: Path, job: str, checkout: str | None) 
 
 
 @contextmanager
-def warming_up(like: Path, changes: dict[str, Any], given: argparse.Namespace) -> Iterator[None]:
-    """Run each job on one layer and few tokens, all at once, so that no timed job compiles."""
+def warming_up(like: Path, flags: set[str], given: argparse.Namespace) -> Iterator[None]:
+    """Run each job with each of the `flags` on one layer, so that no timed job compiles."""
     if like != streaming.QWEN or given.cold:
         yield
         return
@@ -77,7 +82,7 @@ def warming_up(like: Path, changes: dict[str, Any], given: argparse.Namespace) -
         folder = Path(name)
 
         def run_all() -> None:
-            streaming.write_apart(model := folder / "model", like, changes | ONE_LAYER)
+            streaming.write_apart(model := folder / "model", like, ONE_LAYER)
             data, checkout = streaming.write_data(folder / "ids.jsonl", 64), None
             if any(map(is_for_gguf, given.schemes)):
                 checkout = prepare_for_gguf(model, folder / "llama.cpp", given.llama_cpp)
@@ -87,7 +92,7 @@ def warming_up(like: Path, changes: dict[str, Any], given: argparse.Namespace) -
                 jobs += [",".join(types[first::4]) for first in range(4)]
             commands = [
                 command(model, data, folder / str(n), job, checkout if is_for_gguf(job) else None)
-                for n, job in enumerate(jobs)
+                for n, job in enumerate(map("".join, product(jobs, flags)))
             ]
             list(pool.map(lambda words: streaming.watched(words, 12, {}), commands))
 
@@ -165,49 +170,28 @@ def serve(result: Path, site: str) -> dict[str, Any]:
     return json.loads(printed.splitlines()[-1])
 
 
-def time_ggml(library: str, layers: int) -> dict[str, Any]:
-    """Time llama-quantize's own rounding on all cores, for an eighth of a layer's experts.
-
-    That is the least that it can take: it must also read and write, and round the other matrices.
-    """
-    ggml, cores, found = ctypes.CDLL(library), len(os.sched_getaffinity(0)), dict[str, Any]()
-    experts, matrices, rows, width = 128, 48, 768, 2048
-    weights, importance = torch.randn(matrices, rows, width) / 50, torch.rand(width) + 0.5
-
-    def round_one(kind: int, matrix: torch.Tensor) -> None:
-        blocks = torch.empty_like(matrix)
-        source, target, imatrix = (
-            ctypes.c_void_p(x.data_ptr()) for x in (matrix, blocks, importance)
-        )
-        ggml.ggml_quantize_chunk(
-            kind, source, target, *map(ctypes.c_int64, (0, rows, width)), imatrix
-        )
-
-    for name in "q4_k", "iq2_s":
-        ggml.ggml_quantize_init(kind := int(GGMLQuantizationType[name.upper()]))
-        began = time.perf_counter()
-        with ThreadPoolExecutor(cores) as pool:
-            list(pool.map(partial(round_one, kind), weights))
-        seconds = time.perf_counter() - began
-        projected = seconds * 3 * experts * layers / matrices
-        found[name] = {"seconds": round(seconds, 2), "projected_seconds": round(projected)}
-    return found | {"cores": cores, "weights": weights.numel()}
+def rows_of(name: str, drawn: Path, given: argparse.Namespace) -> Iterator[tuple[str, Any]]:
+    """Time a case's jobs, and for `qwen` the other tools too. Each row comes with its heading."""
+    case, folder, checkout = CASES[name], drawn.parent, None
+    model = streaming.first_layers(drawn, folder / name, case.layers)
+    if any(map(is_for_gguf, given.schemes)):
+        checkout = prepare_for_gguf(model, folder / f"{name}-llama.cpp", given.llama_cpp)
+    for job in (scheme + case.flags for scheme in given.schemes):
+        with TemporaryDirectory(dir=given.out_under) as results:
+            out, own = Path(results, "out"), checkout if is_for_gguf(job) else None
+            yield name, {"scheme": job} | measure(model, out, case.gib, job, own)
+            if given.serve_with and name == "qwen-whole" and not own:
+                yield "served", {"scheme": job} | serve(out, given.serve_with)
+    if name == "qwen" and given.libggml:
+        yield "ggml", time_ggml(given.libggml, case.layers)
+    if name == "qwen" and given.peer_python:
+        peer = given.peer_python, model, case.layers, given.peer_batches, given.out_under
+        yield from (("peer", row) for row in time_llm_compressor(*peer))
 
 
-def measure_peer(python: str, batches: list[int], layers: int) -> Iterator[dict[str, Any]]:
-    """On a few layers, with each expert on its own tokens only, which is its fastest setting."""
-    with TemporaryDirectory() as name:
-        model = Path(name, "model")
-        streaming.write_apart(model, streaming.QWEN, {"num_hidden_layers": PEER_LAYERS})
-        data = streaming.write_data(Path(name, "ids.jsonl"), streaming.PROMPTS)
-        for batch in batches:
-            words = model, data, "w4a16", "default", "false", Path(name, str(batch)), batch
-            peer = [python, "-E", str(streaming.HERE / "peer_gptq.py"), *map(str, words)]
-            printed = subprocess.run(peer, check=True, stdout=subprocess.PIPE).stdout
-            found = json.loads(printed.splitlines()[-1])
-            each = round((found["solved_at"][-1] - found["solved_at"][0]) / (PEER_LAYERS - 1), 1)
-            whole = round(found["seconds"] + (layers - PEER_LAYERS) * each)
-            yield found | {"batch": batch, "seconds_a_layer": each, "projected_seconds": whole}
+def host_name() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "")
 
 
 def main() -> None:
@@ -227,36 +211,24 @@ def main() -> None:
         "--cold", action="store_true", help="skip the short jobs that compile kernels"
     )
     parser.add_argument("--libggml", help="llama.cpp's libggml-base.so, to time its rounding too")
-    parser.add_argument("--serve-with", metavar="DIR", help="a stock vLLM that serves each result")
+    parser.add_argument(
+        "--serve-with", metavar="DIR", help="a stock vLLM that serves qwen-whole's results"
+    )
     raw_results.add_flag(parser)
     given = parser.parse_args()
-    found: dict[str, Any] = {"gpu": gpus.visible()[0].name}
-    for (like, changes), names in groupby(given.cases, lambda name: CASES[name][:2]):
+    found: dict[str, Any] = {"gpu": gpus.visible()[0].name, "host": host_name()}
+    for shape, same in groupby(given.cases, lambda name: CASES[name].shape):
+        names = list(same)
+        changes = {"num_hidden_layers": max(CASES[name].layers for name in names)}
+        changes |= {"first_k_dense_replace": 0} if shape == streaming.DEEPSEEK else {}
         with TemporaryDirectory() as folder:
-            with warming_up(like, changes, given):
-                streaming.write_apart(model := Path(folder, "model"), like, changes)
-            checkout = None
-            if any(map(is_for_gguf, given.schemes)):
-                checkout = prepare_for_gguf(model, Path(folder, "llama.cpp"), given.llama_cpp)
-            for name, job in product(names, given.schemes):
-                with TemporaryDirectory(dir=given.out_under) as results:
-                    out, own = Path(results, "out"), checkout if is_for_gguf(job) else None
-                    row = {"scheme": job} | measure(model, out, CASES[name][2], job, own)
-                    found.setdefault(name, []).append(row)
+            with warming_up(shape, {CASES[name].flags for name in names}, given):
+                streaming.write_apart(drawn := Path(folder, "drawn"), shape, changes)
+            for name in names:
+                for kind, row in rows_of(name, drawn, given):
+                    found.setdefault(kind, []).append(row)
                     print(json.dumps(row), file=sys.stderr)
                     raw_results.write(given, found)
-                    if given.serve_with and not own:
-                        row["served"] = serve(out, given.serve_with)
-                        raw_results.write(given, found)
-    layers = CASES["qwen"][1]["num_hidden_layers"]
-    if given.libggml:
-        found["ggml"] = time_ggml(given.libggml, layers)
-        raw_results.write(given, found)
-    for row in (
-        measure_peer(given.peer_python, given.peer_batches, layers) if given.peer_python else ()
-    ):
-        found.setdefault("peer", []).append(row)
-        raw_results.write(given, found)
 
 
 if __name__ == "__main__":

@@ -10,17 +10,22 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from statistics import harmonic_mean
+from statistics import harmonic_mean, mean
 from typing import Any
 
 import numpy as np
 import psutil
+import pynvml
 
 import raw_results
 from vllm_calib import open_run
+from vllm_calib.checkpoint.tensors import INDEX
 from vllm_calib.config.defaults import GIB
+from vllm_calib.models.sites import layer_of
 from vllm_calib.system import gpus
 
 HERE = Path(__file__).resolve().parent
@@ -40,13 +45,21 @@ def watched(words: list[Any], gib: int, variables: dict[str, str]) -> dict[str, 
     """A command's time and memory. `gib` limits the GPU's."""
     gpu = gpus.visible()[0]
     words = words + (["--gpu-memory-utilization", gib * GIB / gpu.total] if gib else [])
-    started, device, host = time.perf_counter(), 0, 0
+    started, device, host, resident, files = time.perf_counter(), 0, 0, 0, 0
+    pynvml.nvmlInit()
+    card, shares = pynvml.nvmlDeviceGetHandleByIndex(0), defaultdict[int, list[int]](list)
     command = [sys.executable, "-m", "vllm_calib", *map(str, words)]
     with subprocess.Popen(command, env=os.environ | variables, stdout=sys.stderr) as process:
         available = psutil.virtual_memory().available
         while process.poll() is None:
             device = max(device, gpu.free - gpus.visible()[0].free)
             host = max(host, available - psutil.virtual_memory().available)
+            second = int(time.perf_counter() - started)
+            shares[second].append(pynvml.nvmlDeviceGetUtilizationRates(card).gpu)
+            with suppress(psutil.Error):
+                family = [main := psutil.Process(process.pid), *main.children(recursive=True)]
+                resident = max(resident, sum(each.memory_info().rss for each in family))
+                files = max(files, sum(each.num_fds() for each in family))
             time.sleep(0.2)
     if process.returncode:
         raise SystemExit(process.returncode)
@@ -54,6 +67,10 @@ def watched(words: list[Any], gib: int, variables: dict[str, str]) -> dict[str, 
         "seconds": round(time.perf_counter() - started, 1),
         "peak_gpu_gib": round(device / GIB, 1),
         "peak_host_gib_without_cache": round(host / GIB, 1),
+        "peak_resident_gib": round(resident / GIB, 1),
+        "peak_open_files": files,
+        "gpu_busy_seconds": round(sum(mean(each) for each in shares.values()) / 100, 1),
+        "gpu_busy_percent_by_second": " ".join(f"{mean(each):.0f}" for each in shares.values()),
     }
 
 
@@ -80,6 +97,18 @@ def write_apart(folder: Path, like: Path, changes: dict[str, Any]) -> None:
     config = json.loads((like / "config.json").read_text()) | changes
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pool.submit(_write, folder, config).result()
+
+
+def first_layers(model: Path, folder: Path, count: int) -> Path:
+    """Make a shorter model of links to a drawn one's files, each of which has one layer."""
+    folder.mkdir()
+    index, config = (json.loads((model / name).read_text()) for name in (INDEX, "config.json"))
+    places = {n: file for n, file in index["weight_map"].items() if layer_of(f".{n}") < count}
+    for file in set(places.values()):
+        (folder / file).hardlink_to(model / file)
+    (folder / INDEX).write_text(json.dumps(index | {"weight_map": places}))
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": count}))
+    return folder
 
 
 def write(folder: Path, like: Path, changes: dict[str, Any]) -> Path:
