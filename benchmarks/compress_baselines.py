@@ -63,8 +63,11 @@ def time_llm_compressor(
             words = model, data, "w4a16", "default", "false", Path(name, str(batch)), batch
             peer = [python, "-E", str(streaming.HERE / "peer_gptq.py"), *map(str, words)]
             began = time.perf_counter()
-            printed = subprocess.run(peer, check=True, stdout=subprocess.PIPE).stdout
-            found = json.loads(printed.splitlines()[-1])
+            ended = subprocess.run(peer, check=False, stdout=subprocess.PIPE)
+            if ended.returncode:  # as when a batch does not fit
+                yield {"batch": batch, "exit_status": ended.returncode}
+                continue
+            found = json.loads(ended.stdout.splitlines()[-1])
             found["seconds_from_command"] = round(time.perf_counter() - began, 1)
             each = round((found["solved_at"][-1] - found["solved_at"][0]) / (PEER_LAYERS - 1), 1)
             total = round(found["seconds_from_command"] + (layers - PEER_LAYERS) * each)

@@ -94,7 +94,8 @@ def warming_up(like: Path, flags: set[str], given: argparse.Namespace) -> Iterat
                 command(model, data, folder / str(n), job, checkout if is_for_gguf(job) else None)
                 for n, job in enumerate(map("".join, product(jobs, flags)))
             ]
-            list(pool.map(lambda words: streaming.watched(words, 12, {}), commands))
+            cache = ["--kv-cache-memory-bytes", 1 << 30]  # or vLLM would measure the others' memory
+            list(pool.map(lambda words: streaming.watched(words + cache, 12, {}), commands))
 
         running = pool.submit(run_all)
         yield
