@@ -8,7 +8,7 @@ import triton.language as tl
 
 from helpers.kernel_cases.kernel_inputs import choices, grouped
 from vllm_calib.kernels.choice_sum import choice_sum_triton
-from vllm_calib.kernels.expert_gemm import FP8_TILES, expert_gemm, takes
+from vllm_calib.kernels.expert_gemm import expert_gemm, takes
 from vllm_calib.kernels.gated_epilogue import GatedEpilogue
 
 pytestmark = pytest.mark.gpu
@@ -139,11 +139,10 @@ def test_the_experts_gemms(dtype, tokens, block_size, outputs, inputs, is_plain)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("rows", FP8_TILES)
 @pytest.mark.parametrize(
     ("outputs", "inputs", "is_plain"), [(1536, 2048, True), (2944, 7168, False)]
 )
-def test_the_experts_gemms_in_block_fp8(dtype, rows, outputs, inputs, is_plain):
+def test_the_experts_gemms_in_block_fp8(dtype, outputs, inputs, is_plain):
     """Unless plain: with half a tile, an expert elsewhere, and blocks taken together."""
     invoke = import_module("vllm.model_executor.layers.fused_moe.fused_moe")
     x, matrices = (
@@ -158,7 +157,7 @@ def test_the_experts_gemms_in_block_fp8(dtype, rows, outputs, inputs, is_plain):
     ]
     mask = torch.ones(700, dtype=torch.bool, device="cuda")
     chosen, results = choices(mask, 3, 6, elsewhere=not is_plain), []
-    for gemm, block_size in (expert_gemm, rows), (invoke.invoke_fused_moe_triton_kernel, 64):
+    for gemm, block_size in (expert_gemm, 128), (invoke.invoke_fused_moe_triton_kernel, 64):
         routing = grouped(*chosen, block_size)
         config = {"BLOCK_SIZE_M": block_size, "BLOCK_SIZE_N": 128, "BLOCK_SIZE_K": 128}
         product = torch.ones(700, 3, outputs, dtype=dtype, device="cuda")

@@ -33,8 +33,8 @@ TILES = {
     128: Tile(256, 64, 8, 4),
 }
 """By the rows of a block. All but those for 64 are the fastest of a search on an H200."""
-FP8_TILES = {128: Tile(256, SCALED.value, 8, 4)}
-"""Only for large steps. In small ones, vLLM's kernel sums FP8 products in other ways."""
+FP8_TILE, LEAST_FP8_LOAD = Tile(256, SCALED.value, 8, 3), 256
+"""The fastest on an H200, with 128 rows. At half that load, vLLM's kernel is as fast."""
 CACHED_BYTES = 16 << 20
 """A larger matrix would leave the L2 cache between its blocks, so they take each tile together."""
 BLOCKS_TOGETHER = 8
@@ -179,17 +179,15 @@ def takes(matrices: Tensor, block_shape: list[int] | None = None) -> bool:
 
 
 def config_for(matrices: Tensor, load: float) -> dict[str, int] | None:
-    """Choose the tiles, if there are any for an expert's mean load.
+    """Choose the tiles for an expert's mean load, or None if vLLM's kernel is better for it.
 
     Where it can, a block holds twice that load, so that few experts need a second one.
     """
+    if matrices.itemsize == 1:
+        config = {"BLOCK_SIZE_M": max(TILES), "BLOCK_SIZE_N": FP8_TILE.columns}
+        return config if load >= LEAST_FP8_LOAD else None
     rows = next((rows for rows in TILES if rows >= 2 * load), max(TILES))
-    tile = _tiles_for(matrices).get(rows)
-    return {"BLOCK_SIZE_M": rows, "BLOCK_SIZE_N": tile.columns} if tile else None
-
-
-def _tiles_for(matrices: Tensor) -> dict[int, Tile]:
-    return FP8_TILES if matrices.itemsize == 1 else TILES
+    return {"BLOCK_SIZE_M": rows, "BLOCK_SIZE_N": TILES[rows].columns}
 
 
 def expert_gemm(
@@ -220,7 +218,7 @@ def expert_gemm(
     assert is_fp8 == (x_scales is not None) == (matrix_scales is not None)
     assert all(given is None or given.is_contiguous() for given in plain)
     (experts, outputs, inputs), rows = matrices.shape, config["BLOCK_SIZE_M"]
-    tile = _tiles_for(matrices)[rows]
+    tile = FP8_TILE if is_fp8 else TILES[rows]
     parts = 2 if isinstance(calib_epilogue, GatedEpilogue) and not is_fp8 else 1
     shape = [parts * experts, outputs // parts, inputs]
     copied = [parts, tile.columns // (2 if is_fp8 else parts), tile.depth]

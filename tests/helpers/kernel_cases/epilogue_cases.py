@@ -20,7 +20,7 @@ from helpers.kernel_cases.kernel_inputs import (
     row_mask,
 )
 from vllm_calib.kernels.expert_epilogue import Epilogue, expert_epilogue_torch
-from vllm_calib.kernels.expert_gemm import FP8_TILES, TILES, expert_gemm
+from vllm_calib.kernels.expert_gemm import FP8_TILE, TILES, expert_gemm
 from vllm_calib.kernels.gated_epilogue import GatedEpilogue, gated_epilogue_torch
 
 INNER, TILE = 48, 32
@@ -160,14 +160,13 @@ def test_the_gated_epilogue(gemm, dtype, tokens, top_k, experts, width, block_si
 
 
 @ON_HOPPER
-@pytest.mark.parametrize("rows", FP8_TILES)
 @pytest.mark.parametrize(("outputs", "is_gated"), [(384, False), (768, True)])
-def test_block_fp8(rows, outputs, is_gated):
+def test_block_fp8(outputs, is_gated):
     """Small integers and powers of two, so that only the last rounding is inexact."""
     torch.manual_seed(0)
     tokens, top_k, experts, inputs = 70, 2, 3, 384
     mask = torch.ones(tokens, dtype=torch.bool, device=DEVICE)
-    routing = grouped(*choices(mask, top_k, experts), rows)
+    routing = grouped(*choices(mask, top_k, experts), 128)
     x, matrices = (
         torch.randint(-2, 3, shape).to(DEVICE, torch.float8_e4m3fn)
         for shape in [(tokens, inputs), (experts, outputs, inputs)]
@@ -181,10 +180,10 @@ def test_block_fp8(rows, outputs, is_gated):
     expected = np.einsum("pi,poi->po", given, whole[routing.topk_ids.flatten().tolist()])
 
     found = x_scales.new_zeros(tokens * top_k, outputs // (1 + is_gated), dtype=torch.float16)
-    squares = x_scales.new_zeros(-(-outputs // FP8_TILES[rows].columns), len(found))
+    squares = x_scales.new_zeros(-(-outputs // FP8_TILE.columns), len(found))
     expert_gemm(
         *(x, matrices, found, x_scales, scales, None, *routing[2:5], False, top_k),
-        {"BLOCK_SIZE_M": rows},
+        {"BLOCK_SIZE_M": 128},
         compute_type=tl.float16,
         calib_epilogue=GatedEpilogue(found, mask) if is_gated else Epilogue(squares),
     )

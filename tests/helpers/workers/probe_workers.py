@@ -104,12 +104,13 @@ class AsyncCpuWorker(CpuWorker):
 
 
 class GpuWorker(Recording, Worker):
-    """Replays capture's own launches almost at once, as a long decode does."""
+    """Does in tiny steps what only a long decode or a large step of FP8 would make it do."""
 
     def load_model(self, **keywords):
+        from vllm_calib.kernels import expert_gemm
         from vllm_calib.worker.capture.taps import repeated
 
-        repeated.SAME_STEPS = 2
+        repeated.SAME_STEPS, expert_gemm.LEAST_FP8_LOAD = 2, 4
         super().load_model(**keywords)
 
 
