@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -77,12 +77,23 @@ def _start(launch: Launch, folder: Path) -> Engine:
         is_driven = DRIVER_KEY in (arguments.get("additional_config") or {})
         if is_driven and arguments.get("data_parallel_size", 1) > 1:
             return _data_parallel(launch.model, arguments)
-        with garbage.importing():
+        with garbage.importing(), _preparing_triton():
             from vllm import LLM
         with garbage.heap_frozen():
             engine = Engine.of(LLM(launch.model, **arguments))
     watchdog.watch(engine.core)
     return engine
+
+
+@contextmanager
+def _preparing_triton() -> Iterator[None]:
+    """Let Triton hash its own files now, in a thread. Each fork would take half a second for it."""
+    with ThreadPoolExecutor(1) as pool:
+        if gpus.visible():
+            from triton.runtime.cache import triton_key
+
+            pool.submit(triton_key)
+        yield
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from vllm_calib.quantization.formats.ggml import GgmlFormat
 from vllm_calib.quantization.matrices import GATE_UP, FusedMatrix
 from vllm_calib.store.draft import LayerResult
 from vllm_calib.store.halves import both_halves, differences
+from vllm_calib.store.run import Fields
 
 PIECE_WEIGHTS = {True: 1 << 26, False: 1 << 21}
 """The weights that `quantize_rows` rounds at a time, on a GPU or not."""
@@ -142,12 +143,17 @@ def _quantize_batch(
     if not (batch.weights.isfinite().all() and variances.isfinite().all()):
         raise CalibError(f"{where} has NaN or infinity in its weights or inputs")
     solver = _Solver(batch, method)
-    fallbacks, halves = _count_fallbacks(batch, variances), _compare_halves(batch, variances)
+    whole, first = (
+        _on_host(variances, batch.tokens),
+        _on_host(batch.half_squares, batch.half_tokens),
+    )
 
     for (format, columns), places in _writers_by_format(batch, writers):
         if isinstance(format, GgmlFormat):
             _require_range(batch.weights, format, where)
         solved = solver.solve(format, columns)
+        # The device has that to work on meanwhile.
+        fallbacks, halves = _count_fallbacks(batch.matrix, whole), _compare_halves(whole, first)
         if not solved.losses.isfinite().all():
             raise CalibError(f"the error of {where} is NaN or infinite")
         counts = fallbacks | {
@@ -183,21 +189,21 @@ def _sizes_of_factors(format: Format | GgmlFormat) -> tuple[int, ...]:
     return (format.group_size, format.vector_size) if isinstance(format, GgmlFormat) else ()
 
 
-def _count_fallbacks(batch: Batch, variances: Tensor) -> dict[str, int]:
-    tokens = batch.tokens
-    counts = {"dead channels": int((variances == 0)[tokens > 0].sum())}
-    if batch.matrix.module == GATE_UP:
-        has_few = (tokens > 0) & (tokens < batch.matrix.inputs)
+def _on_host(squares: Tensor, tokens: Tensor) -> Fields:
+    return {"sums": squares.double().cpu().numpy(), "counts": tokens.cpu().numpy()}
+
+
+def _count_fallbacks(matrix: FusedMatrix, inputs: Fields) -> dict[str, int]:
+    tokens = inputs["counts"]
+    counts = {"dead channels": int((inputs["sums"] == 0)[tokens > 0].sum())}
+    if matrix.module == GATE_UP:
+        has_few = (tokens > 0) & (tokens < matrix.inputs)
         counts["experts without tokens"] = int((tokens == 0).sum())
         counts["experts with few tokens"] = int(has_few.sum())
     return counts
 
 
-def _compare_halves(batch: Batch, variances: Tensor) -> list[float]:
+def _compare_halves(whole: Fields, first: Fields) -> list[float]:
     """Measure how far each matrix's inputs differ between the two halves of the data."""
-    whole, first = (
-        {"sums": sums.double().cpu().numpy(), "counts": counts.cpu().numpy()}
-        for sums, counts in [(variances, batch.tokens), (batch.half_squares, batch.half_tokens)]
-    )
     values = differences(*both_halves(whole, first))
     return [round(value, 4) for value in values if value is not None]
