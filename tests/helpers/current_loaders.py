@@ -76,11 +76,12 @@ def in_transformers(folder, expanded):
     """Give Transformers' refusal, or how far it is from the expanded weights in either mode."""
     (kind,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
     kind = getattr(transformers, kind.replace("KimiK25", "Kimi_K25"))
-    logits = []
+    card, logits = Path(folder, "README.md").read_text(), []
+    dtype = torch.bfloat16 if 'Transformers needs `dtype="bfloat16"`' in card else torch.float32
     for dequantize in False, True:
         settings = transformers.CompressedTensorsConfig(dequantize=dequantize)
         try:
-            model = kind.from_pretrained(folder, dtype=torch.float32, quantization_config=settings)
+            model = kind.from_pretrained(folder, dtype=dtype, quantization_config=settings)
         except Exception as error:
             if dequantize and '"group_1"' in Path(folder, "config.json").read_text():
                 break  # in that mode it knows one size of group, and stops at any other
@@ -89,7 +90,12 @@ def in_transformers(folder, expanded):
             if scheme := getattr(module, "quantization_scheme", None):
                 scheme.input_activations = None
         logits.append(model(IDS).logits)
-    expected = oracle.load(expanded)(IDS).logits
+    plain = (
+        oracle.load(expanded)
+        if dtype == torch.float32
+        else kind.from_pretrained(expanded, dtype=dtype)
+    )
+    expected = plain(IDS).logits
     return {"distance": float((torch.cat(logits) - expected).abs().max())}
 
 

@@ -18,7 +18,7 @@ NAMES = [*tiny_models.MODELS, *tiny_models.RECENT_VARIANTS, "glm4_draft", "qwen3
 WITH_EXPERTS = {*NAMES} - {*tiny_models.DENSE, *tiny_models.RECENT_DENSE}
 QUICK = {
     "w4a16": ["granitemoe", "qwen3_5_draft", "gemma4", "gpt_oss"],
-    "nvfp4": ["deepseek_v3", "nemotron_h"],
+    "nvfp4": ["deepseek_v3", "nemotron_h", "llama"],
     "fp8": ["qwen2_moe"],
     "w8a16": ["qwen2_moe"],
     "w4a16 --only experts": ["kimi_k25", "gemma4"],

@@ -109,6 +109,8 @@ def loaders_of(allocation: Allocation, gpus: int) -> Loaders:
             f"On Hopper, vLLM {CURRENT_VLLM} needs `--moe-backend marlin`{other}: its default "
             "kernel there stops at this family's routing."
         )
+    if main.has_global_scale and not transformers_obstacle:
+        notes.append('Transformers needs `dtype="bfloat16"`, in which it expands NVFP4.')
     if any(format.has_negative_scales for _, format in quantized):
         notes.append(
             "Leave `VLLM_MARLIN_INPUT_DTYPE=int8` unset: some scales are negative, which older "
