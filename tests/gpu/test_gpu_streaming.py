@@ -6,8 +6,11 @@ import pytest
 
 from helpers.checkpoint_forms import as_fp8
 from helpers.checks.stream_checks import assert_same_statistics, write_rows
-from helpers.processes import vllm_calib
+from helpers.logprobs import PROMPTS
+from helpers.processes import vllm_calib, write_jsonl
 from helpers.quantized_forms import as_4_bit
+from vllm_calib import compare
+from vllm_calib.planning import stages
 
 pytestmark = pytest.mark.gpu
 
@@ -53,3 +56,20 @@ def runs(tiny, tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 def test_streamed_equals_whole(case, runs):
     assert_same_statistics(*(future.result() for future in runs[case]))
+
+
+def test_stages_that_stay_quantized_score_as_the_whole_result(wide, tmp_path, monkeypatch):
+    """As the check does where a GPU cannot hold one expanded layer."""
+    model, out = wide("deepseek_v3"), tmp_path / "out"
+    data = write_jsonl(tmp_path / "ids.jsonl", [{"prompt_token_ids": ids} for ids in PROMPTS])
+    flags = "--scheme", "w4a16", "--no-check", "--dtype", "bfloat16", *SHARING
+    vllm_calib("compress", model, "--data", data, "--out", out, *flags)
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    monkeypatch.setattr(stages, "expands", lambda setup: None)
+    given = {"gpu_memory_utilization": 0.05, "kv_cache_memory_bytes": 1 << 25}
+    given |= {"dtype": "bfloat16", "max_num_seqs": 1, "run_with": "vllm"}
+    streamed, whole = (
+        compare(model, [out], data, stream_layers=layers, **given)["models"][1]["kl"]
+        for layers in (1, "off")
+    )
+    assert streamed == pytest.approx(whole, rel=0.01) and whole > 0

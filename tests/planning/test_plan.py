@@ -22,7 +22,7 @@ from vllm_calib.engine.stages import streamed_launch
 from vllm_calib.models.shape import Shape
 from vllm_calib.planning.compression import INPUT_RANGES
 from vllm_calib.planning.setup import Device, Setup
-from vllm_calib.planning.stages import choose, for_solving
+from vllm_calib.planning.stages import choose, for_scoring, for_solving
 from vllm_calib.system import gpus
 
 GIB = 1 << 30
@@ -146,6 +146,24 @@ def test_transformers_stages_leave_room_on_a_gpu(gib, layers):
     setup = Setup(shape, Settings(()), given, Device("card", 80 * GIB, 80 * GIB))
     streamed = choose(setup, "auto", False, 1 << 15)
     assert streamed.bounds == list(range(0, 49, layers)) and not streamed.memory.fault
+
+
+@pytest.mark.parametrize(
+    ("layers", "gib", "way"),
+    [(3, 24, "quantized"), (61, 24, "quantized"), (61, 40, "expanded"), (3, 40, "whole")],
+)
+def test_a_4_bit_result_is_scored_in_a_way_that_fits(layers, gib, way):
+    """Three such layers took 25 GiB when loaded whole, and one alone is 21 GiB when expanded."""
+    config = json.loads((QWEN.with_name("deepseek-v3-shape") / "config.json").read_text())
+    config |= {"num_hidden_layers": layers, "first_k_dense_replace": 0}
+    config["quantization_config"] = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+    given = {"gpu_memory_utilization": gib / 80, "max_num_batched_tokens": 2048}
+    setup = Setup(Shape(config), Settings(()), given, Device("card", 80 * GIB, 80 * GIB))
+    streamed = for_scoring(setup, "auto", 1 << 15)
+    assert way == (
+        "whole" if not streamed else "expanded" if streamed.quantization else "quantized"
+    )
+    assert not (streamed and streamed.memory.fault)
 
 
 def test_fp8_is_expanded_on_a_card_that_lacks_it(plan, monkeypatch):

@@ -57,6 +57,8 @@ class Setup:
     """Whether quantized weights are expanded as they load."""
     chosen: RunnerChoice | None = None
     """The runner, if the job has settled on one."""
+    stays_quantized: bool = False
+    """Whether stages keep weights as they are, where they would otherwise expand them."""
 
     def __post_init__(self) -> None:
         if not 0 < self.utilization <= 1:

@@ -30,6 +30,9 @@ LOADING = 0.35
 """Of a layer's weights: copies that are made while it loads."""
 TRANSFORMERS_LOADING = 1.0
 """The same where Transformers transposes or splits the checkpoint's tensors."""
+SCORING_CAUTION = 2
+"""Multiplies the working memory of a model that is to be scored whole. Stages cost it little time,
+and a 4-bit model of DeepSeek-V3's width has taken 1.7 times the estimate."""
 CONFLICTS = {
     "enable_eplb": "--enable-eplb",
     "cpu_offload_gb": "--cpu-offload-gb",
@@ -110,11 +113,16 @@ def adds_residual(shape: Shape) -> bool:
 
 
 def choose(
-    setup: Setup, asked: StreamLayers, generates: bool, tokens: int, first: int = 0
+    setup: Setup,
+    asked: StreamLayers,
+    generates: bool,
+    tokens: int,
+    first: int = 0,
+    caution: float = 1,
 ) -> Streamed | None:
     """Choose the stages, or return None if the model is loaded whole.
 
-    A resumed run goes on at the layer `first`.
+    A resumed run goes on at the layer `first`. `caution` is as for `fit`.
     """
     if setup.on_transformers:
         if cause := not_expandable(stored) if (stored := expands(setup)) else None:
@@ -138,7 +146,7 @@ def choose(
     if _must_expand(setup):
         why = f"its {setup.quantization.method} weights must be expanded"
         return _streamed(setup, why, None, tokens, 0)
-    whole = fit(setup)
+    whole = fit(setup, caution)
     if not whole.fault and (whole.passes == 1 or setup.doubt):
         return None
     why = "the model does not fit" if whole.fault else "its covariance does not fit at once"
@@ -146,6 +154,23 @@ def choose(
     if streamed.memory.fault:  # then it has the better message only if the weights are to blame
         return streamed if streamed.memory.weights > streamed.memory.budget else None
     return streamed if len(streamed.bounds) > 2 else None
+
+
+def for_scoring(setup: Setup, asked: StreamLayers, tokens: int) -> Streamed | None:
+    """Choose the stages of `compare` and of the check, as `choose` does.
+
+    They read no expert's input. So if an expanded layer is too large, it stays quantized, and
+    vLLM's own kernels run it.
+    """
+    plans = (
+        choose(each, asked, False, tokens, caution=SCORING_CAUTION if each.device.is_gpu else 1)
+        for each in (setup, replace(setup, stays_quantized=True))
+    )
+    if (expanded := next(plans)) is None or not expanded.memory.fault:
+        return expanded
+    if setup.on_transformers or _must_expand(setup):
+        return expanded
+    return next(plans) or expanded
 
 
 def for_solving(setup: Setup, asked: StreamLayers, tokens: int, first: int = 0) -> Streamed:
@@ -199,6 +224,8 @@ def expands(setup: Setup) -> dict[str, Any] | None:
 
     FP8 stays as it is on a device that runs it.
     """
+    if setup.stays_quantized:
+        return None
     stored = stored_quantization(setup.shape.config) or None
     runs_fp8 = setup.device.has_fp8 and not setup.on_transformers
     return None if setup.quantization.is_fp8 and runs_fp8 else stored

@@ -23,7 +23,7 @@ from vllm_calib.errors import CalibError
 from vllm_calib.passes.calibrator import Calibrator
 from vllm_calib.passes.stages import each_stage
 from vllm_calib.planning.setup import Device, workers_of
-from vllm_calib.planning.stages import Streamed, choose
+from vllm_calib.planning.stages import Streamed, for_scoring
 from vllm_calib.system.sizes import size_text
 
 
@@ -42,8 +42,8 @@ class Engines:
         self.device = self.device or Device.of_this_machine(workers_of(arguments))
         streamed = None
         if setup := setup_of(config, Settings(()), arguments, self.asked):
-            streamed = choose(
-                replace(setup, device=self.device), self.asked, False, self.spool.tokens
+            streamed = for_scoring(
+                replace(setup, device=self.device), self.asked, self.spool.tokens
             )
         if setup and self.progress:
             print(f"{label}: {streamed or setup.runner}", file=sys.stderr)

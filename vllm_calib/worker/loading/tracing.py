@@ -79,7 +79,11 @@ class LoadTrace(TorchFunctionMode):
             self._note(target, args[-1])
             if not self.writes:
                 return args[0]
-        result = function(*args, **kwargs or {})
+        if not self.writes and function is Tensor.contiguous and hasattr(args[0], TAG):
+            # Loaders transpose 4-bit experts, which for a large model would take minutes.
+            result = args[0].new_empty(args[0].shape)
+        else:
+            result = function(*args, **kwargs or {})
         if function is Tensor.item:  # a loader's way to fill a parameter of one value
             self.taken.update(getattr(args[0], TAG, ()))
         elif function in WRITES:  # into a tensor that the loader builds

@@ -20,7 +20,9 @@ def emptied_layer(layer: nn.Module, count: int) -> nn.Module:
     config = get_current_vllm_config_or_none()
     is_streamed = config is not None and Stages.of(config) is not None
     if is_streamed and count == config.model_config.get_total_num_hidden_layers():
-        large = (w for name, w in layer.named_parameters() if w.dim() > 1 and "scale" not in name)
+        # FP8's scales are few, and in float32. Those of 4-bit groups would fill the device.
+        named = ((name, w) for name, w in layer.named_parameters() if w.dim() > 1)
+        large = (w for name, w in named if "scale" not in name or w.itemsize < 4)
         vars(layer)["calib_emptied"] = sizes = [(w, w.untyped_storage().nbytes()) for w in large]
         for weight, _ in sizes:
             weight.untyped_storage().resize_(0)
