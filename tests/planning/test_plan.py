@@ -21,8 +21,9 @@ from vllm_calib.engine.launch import Launch
 from vllm_calib.engine.stages import streamed_launch
 from vllm_calib.models.shape import Shape
 from vllm_calib.planning.compression import INPUT_RANGES
+from vllm_calib.planning.scoring import smaller_share, stages_for_scoring
 from vllm_calib.planning.setup import Device, Setup
-from vllm_calib.planning.stages import choose, for_scoring, for_solving
+from vllm_calib.planning.stages import choose, for_solving
 from vllm_calib.system import gpus
 
 GIB = 1 << 30
@@ -159,11 +160,20 @@ def test_a_4_bit_result_is_scored_in_a_way_that_fits(layers, gib, way):
     config["quantization_config"] = {"quant_method": "gptq", "bits": 4, "group_size": 128}
     given = {"gpu_memory_utilization": gib / 80, "max_num_batched_tokens": 2048}
     setup = Setup(Shape(config), Settings(()), given, Device("card", 80 * GIB, 80 * GIB))
-    streamed = for_scoring(setup, "auto", 1 << 15)
+    streamed = stages_for_scoring(setup, "auto", 1 << 15)
     assert way == (
         "whole" if not streamed else "expanded" if streamed.quantization else "quantized"
     )
     assert not (streamed and streamed.memory.fault)
+
+
+@pytest.mark.parametrize(("gib", "is_smaller"), [(16, True), (24, True), (80, False)])
+def test_scoring_asks_vllm_for_no_more_than_is_free(gib, is_smaller):
+    """The check's own process holds 1.4 GiB, and the engine takes 0.6 before it looks."""
+    shape, card = Shape(json.loads((QWEN / "config.json").read_text())), gib * GIB
+    share = smaller_share(Setup(shape, Settings(()), {}, Device("card", card, card - 1.4 * GIB)))
+    assert bool(share) == is_smaller
+    assert 0.75 * gib < share.get("gpu_memory_utilization", 0.92) * gib < gib - 2
 
 
 def test_fp8_is_expanded_on_a_card_that_lacks_it(plan, monkeypatch):

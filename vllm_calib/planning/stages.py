@@ -30,9 +30,6 @@ LOADING = 0.35
 """Of a layer's weights: copies that are made while it loads."""
 TRANSFORMERS_LOADING = 1.0
 """The same where Transformers transposes or splits the checkpoint's tensors."""
-SCORING_CAUTION = 2
-"""Multiplies the working memory of a model that is to be scored whole. Stages cost it little time,
-and a 4-bit model of DeepSeek-V3's width has taken 1.7 times the estimate."""
 CONFLICTS = {
     "enable_eplb": "--enable-eplb",
     "cpu_offload_gb": "--cpu-offload-gb",
@@ -143,7 +140,7 @@ def choose(
         raise CalibError(f"{cause}, and the CPU engine has no kernels for them")
     if obstacle:
         return None
-    if _must_expand(setup):
+    if must_expand(setup):
         why = f"its {setup.quantization.method} weights must be expanded"
         return _streamed(setup, why, None, tokens, 0)
     whole = fit(setup, caution)
@@ -154,23 +151,6 @@ def choose(
     if streamed.memory.fault:  # then it has the better message only if the weights are to blame
         return streamed if streamed.memory.weights > streamed.memory.budget else None
     return streamed if len(streamed.bounds) > 2 else None
-
-
-def for_scoring(setup: Setup, asked: StreamLayers, tokens: int) -> Streamed | None:
-    """Choose the stages of `compare` and of the check, as `choose` does.
-
-    They read no expert's input. So if an expanded layer is too large, it stays quantized, and
-    vLLM's own kernels run it.
-    """
-    plans = (
-        choose(each, asked, False, tokens, caution=SCORING_CAUTION if each.device.is_gpu else 1)
-        for each in (setup, replace(setup, stays_quantized=True))
-    )
-    if (expanded := next(plans)) is None or not expanded.memory.fault:
-        return expanded
-    if setup.on_transformers or _must_expand(setup):
-        return expanded
-    return next(plans) or expanded
 
 
 def for_solving(setup: Setup, asked: StreamLayers, tokens: int, first: int = 0) -> Streamed:
@@ -231,7 +211,7 @@ def expands(setup: Setup) -> dict[str, Any] | None:
     return None if setup.quantization.is_fp8 and runs_fp8 else stored
 
 
-def _must_expand(setup: Setup) -> bool:
+def must_expand(setup: Setup) -> bool:
     """Tell whether the kernels for these weights hide the experts' inputs, or do not exist."""
     lacks_kernels = not setup.device.is_gpu or _needs_padding(setup)
     return bool(expands(setup)) and (_reads_experts(setup) or lacks_kernels)

@@ -22,8 +22,9 @@ from vllm_calib.engine.start import Engine
 from vllm_calib.errors import CalibError
 from vllm_calib.passes.calibrator import Calibrator
 from vllm_calib.passes.stages import each_stage
+from vllm_calib.planning.scoring import smaller_share, stages_for_scoring
 from vllm_calib.planning.setup import Device, workers_of
-from vllm_calib.planning.stages import Streamed, for_scoring
+from vllm_calib.planning.stages import Streamed
 from vllm_calib.system.sizes import size_text
 
 
@@ -42,9 +43,10 @@ class Engines:
         self.device = self.device or Device.of_this_machine(workers_of(arguments))
         streamed = None
         if setup := setup_of(config, Settings(()), arguments, self.asked):
-            streamed = for_scoring(
-                replace(setup, device=self.device), self.asked, self.spool.tokens
-            )
+            share = smaller_share(setup := replace(setup, device=self.device))
+            setup, arguments = replace(setup, given=setup.given | share), arguments | share
+            launch = replace(launch, arguments=arguments)
+            streamed = stages_for_scoring(setup, self.asked, self.spool.tokens)
         if setup and self.progress:
             print(f"{label}: {streamed or setup.runner}", file=sys.stderr)
         if streamed is not None:
