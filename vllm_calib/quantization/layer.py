@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -147,13 +148,15 @@ def _quantize_batch(
         _on_host(variances, batch.tokens),
         _on_host(batch.half_squares, batch.half_tokens),
     )
+    judge_inputs = cache(
+        lambda: (_count_fallbacks(batch.matrix, whole), _compare_halves(whole, first))
+    )
 
     for (format, columns), places in _writers_by_format(batch, writers):
         if isinstance(format, GgmlFormat):
             _require_range(batch.weights, format, where)
         solved = solver.solve(format, columns)
-        # The device has that to work on meanwhile.
-        fallbacks, halves = _count_fallbacks(batch.matrix, whole), _compare_halves(whole, first)
+        fallbacks, halves = judge_inputs()  # only now, so that the device has work meanwhile
         if not solved.losses.isfinite().all():
             raise CalibError(f"the error of {where} is NaN or infinite")
         counts = fallbacks | {
