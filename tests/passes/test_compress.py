@@ -344,9 +344,9 @@ def test_refusals_leave_nothing(tiny, wide, data, tmp_path, capfd):
 def test_a_large_result_keeps_a_file_for_each_layer(
     limit, results, wide, data, tmp_path, monkeypatch
 ):
+    small = results("qwen3_moe", "fp8")
     monkeypatch.setattr(f"vllm_calib.writers.shards.{limit}", 1)
     vllm_calib.compress(wide("qwen3_moe"), data, tmp_path / "out", scheme="fp8")
-    small = results("qwen3_moe", "fp8")
     counts = [len(list(out.glob("*.safetensors"))) for out in (tmp_path / "out", small)]
     assert counts == [4, 1]
     assert_same_weights(tmp_path / "out", small, 1)
