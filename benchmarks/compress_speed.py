@@ -211,7 +211,7 @@ def main() -> None:
     parser.add_argument(
         "--cold", action="store_true", help="skip the short jobs that compile kernels"
     )
-    parser.add_argument("--libggml", help="llama.cpp's libggml-base.so, to time its rounding too")
+    parser.add_argument("--libggml", help="llama.cpp's libggml-base.so, to time it on qwen too")
     parser.add_argument(
         "--serve-with", metavar="DIR", help="a stock vLLM that serves qwen-whole's results"
     )
