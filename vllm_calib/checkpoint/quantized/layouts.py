@@ -15,7 +15,8 @@ from vllm_calib.errors import CalibError
 FLOATS = torch.float32, torch.float16, torch.bfloat16
 FP8 = torch.float8_e4m3fn
 EXPONENTS = torch.uint8, torch.float8_e8m0fnu
-E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
+"""The magnitudes of a 4-bit float."""
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 """The nibble of each column."""
 ONE_NUMBER = [(), (1,)]

@@ -12,8 +12,8 @@ from gguf import GGML_QUANT_SIZES, dequantize, quants
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
+from vllm_calib.checkpoint.quantized.layouts import E2M1
 from vllm_calib.errors import CalibError
-from vllm_calib.writers.gguf.types import E2M1
 
 PLAIN = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 PLAIN |= {Type.I32: torch.int32}

@@ -4,12 +4,12 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
+from vllm_calib.checkpoint.quantized.layouts import E2M1
 from vllm_calib.errors import CalibError
 
 FLOATS = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 MXFP4 = "mxfp4"
 """Only for weights that the checkpoint stores so. They keep their values exactly."""
-E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def ggml_type(name: str) -> GGMLQuantizationType:
