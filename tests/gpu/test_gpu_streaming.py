@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from helpers.checkpoint_forms import as_fp8
 from helpers.checks.stream_checks import assert_same_statistics, write_rows
@@ -73,3 +74,21 @@ def test_stages_that_stay_quantized_score_as_the_whole_result(wide, tmp_path, mo
         for layers in (1, "off")
     )
     assert streamed == pytest.approx(whole, rel=0.01) and whole > 0
+
+
+def test_a_stage_that_loads_reuses_the_memory_of_passing_tensors():
+    from vllm.v1.worker.gpu_worker import Worker
+
+    from vllm_calib.worker.streaming.pipeline import reuse_freed_blocks
+
+    def mib_for_50_in_turn():
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
+        for _ in range(50):
+            torch.empty(7 << 20, dtype=torch.uint8, device="cuda")
+        return (torch.cuda.memory_reserved() - before) >> 20
+
+    with Worker._scoped_allocator_max_split(None, 20):  # as while vLLM loads a model
+        assert mib_for_50_in_turn() == 50 * 20
+        reuse_freed_blocks()
+        assert mib_for_50_in_turn() == 20

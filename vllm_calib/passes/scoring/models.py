@@ -37,6 +37,8 @@ from vllm_calib.writers.gguf.reading import GgufWeights, is_gguf
 
 STEP_TOKENS = 2048
 """vLLM reserves no memory for a step's log-probabilities, which take 8 bytes a token and word."""
+STEP_PROMPTS = 128
+"""vLLM tries its sampler on as many as it may get, which for its own 1,024 takes gigabytes."""
 
 
 @dataclass
@@ -114,6 +116,8 @@ class Comparison:
         arguments = sized_arguments(config, self.spool.longest, given)
         if runner_of(config) != TRANSFORMERS:
             arguments = {"enforce_eager": True, "max_num_batched_tokens": STEP_TOKENS} | arguments
+            step = arguments["max_num_batched_tokens"] or STEP_TOKENS
+            arguments.setdefault("max_num_seqs", min(STEP_PROMPTS, step))
             arguments |= {"skip_tokenizer_init": True, "enable_prefix_caching": False}
             stored = read_config(model, given.get("revision"), given.get("hf_token"))
             if has_4_bit_inputs(stored):

@@ -42,6 +42,8 @@ class Pipeline:
         self.states = HiddenStates(
             row_bytes, runner.device, is_first_rank, plan.on_device, plan.is_resumable
         )
+        if runner.device.type == "cuda":
+            reuse_freed_blocks()
         self.layers.load(0)
 
     @property
@@ -107,6 +109,14 @@ class Pipeline:
         if self.adds_residual:
             tensors[RESIDUAL] = torch.zeros_like(tensors[HIDDEN])
         return IntermediateTensors(tensors)
+
+
+def reuse_freed_blocks() -> None:
+    """Lift the limit that vLLM puts on PyTorch's allocator until the model has loaded.
+
+    Under it, each passing tensor of 1 to 10 MiB takes 20 MiB anew, and a stage has thousands.
+    """
+    torch._C._accelerator_setAllocatorSettings(f"max_split_size_mb:{1 << 30}")
 
 
 @contextmanager
