@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from vllm_calib.config.streaming import StreamLayers
 from vllm_calib.planning.fit import CUDA_CONTEXT
+from vllm_calib.planning.memory import Worker
 from vllm_calib.planning.setup import Setup
-from vllm_calib.planning.stages import Streamed, choose, must_expand
+from vllm_calib.planning.stages import Streamed, choose, expands, must_expand
 
 CAUTION = 2
 """Multiplies the working memory of a model that is to be loaded whole on a GPU. Stages cost little
@@ -29,9 +30,22 @@ def stages_for_scoring(setup: Setup, asked: StreamLayers, tokens: int) -> Stream
     Scoring reads no expert's input. So if an expanded layer is too large, it stays quantized, and
     vLLM's own kernels run it.
     """
+    setup = _with_room_to_repack(setup)
     caution = CAUTION if setup.device.is_gpu else 1
     usual = choose(setup, asked, False, tokens, caution=caution)
     if usual is None or not usual.memory.fault or setup.on_transformers or must_expand(setup):
         return usual
     quantized = replace(setup, stays_quantized=True)
     return choose(quantized, asked, False, tokens, caution=caution) or usual
+
+
+def _with_room_to_repack(setup: Setup) -> Setup:
+    """Set aside one quantized layer's bytes, since vLLM copies each into its kernels' layout."""
+    device = setup.device
+    if not device.is_gpu or setup.on_transformers or not expands(setup):
+        return setup
+    layers = (Worker(setup, 0, range(index, index + 1)) for index in setup.layers_of(0))
+    room = max(layer.weights() for layer in layers) - Worker(setup, 0, range(0)).weights()
+    share = {"gpu_memory_utilization": setup.utilization - room / device.total}
+    device = device._replace(free=device.free - room)
+    return replace(setup, given=setup.given | share, device=device)
