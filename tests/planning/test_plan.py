@@ -21,6 +21,7 @@ from vllm_calib.engine.launch import Launch
 from vllm_calib.engine.stages import streamed_launch
 from vllm_calib.models.shape import Shape
 from vllm_calib.planning.compression import INPUT_RANGES
+from vllm_calib.planning.memory import Worker
 from vllm_calib.planning.scoring import smaller_share, stages_for_scoring
 from vllm_calib.planning.setup import Device, Setup
 from vllm_calib.planning.stages import choose, for_solving
@@ -166,6 +167,16 @@ def test_a_4_bit_result_is_scored_in_a_way_that_fits(layers, gib, way):
         "whole" if not streamed else "expanded" if streamed.quantization else "quantized"
     )
     assert not (streamed and streamed.memory.fault)
+
+
+@pytest.mark.parametrize(("step", "sequences", "measured"), [(2048, 1024, 4.5), (4096, 128, 3.0)])
+def test_working_memory_counts_what_latent_attention_expands(step, sequences, measured):
+    """On an H200, vLLM's trial step took so many GiB beside the weights, to the nearest half."""
+    shape = Shape(json.loads((DEEPSEEK / "config.json").read_text()))
+    given = {"max_num_batched_tokens": step, "max_num_seqs": sequences}
+    given |= {"max_model_len": 4096, "enforce_eager": True}
+    setup = Setup(shape, Settings(()), given, Device("card", 140 * GIB, 140 * GIB))
+    assert measured <= Worker(setup, 0).working() / GIB < 1.25 * measured
 
 
 @pytest.mark.parametrize(("gib", "is_smaller"), [(16, True), (24, True), (80, False)])

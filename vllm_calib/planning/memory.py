@@ -18,6 +18,8 @@ HIDDEN_COPIES = 3
 LIBRARIES = 250 * MIB
 GRAPHS, A_GRAPHS_LAYER = 360 * MIB, 210 << 10
 GRAPH_SIZES = 1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)
+CACHE_BLOCK, LATENT_TOKENS = 16, 1 << 16
+"""vLLM's tokens in a block of the KV cache, and the most that latent attention expands at once."""
 
 
 class Worker:
@@ -97,8 +99,11 @@ class Worker:
             sizes.append(total)
         return list(filter(None, sizes))
 
-    def working(self) -> int:
-        """Estimate the bytes of activations, sampler, experts' workspace and CUDA graphs."""
+    def working(self, loading: int = 0) -> int:
+        """Estimate the bytes of activations, sampler, experts' workspace and CUDA graphs.
+
+        `loading` bytes are added for a stage's load. Latent attention reuses them afterwards.
+        """
         setup, workspace, widest = self.setup, 0, 0
         for layer in self.layers:
             widest = max(
@@ -112,7 +117,8 @@ class Worker:
         step = setup.step_tokens * setup.value_bytes
         logits = self.is_last * setup.sequences * setup.shape.vocabulary * LOGIT_BYTES
         forward = step * (widest + HIDDEN_COPIES * self.hidden)
-        total = step * workspace + max(forward, step * self.hidden + logits)
+        forward += max(self._latent_context() - loading, 0)
+        total = step * workspace + max(forward, step * self.hidden + logits) + loading
         # vLLM captures a size once for mixed batches, and once more if decode can fill it.
         count = sum(size <= setup.sequences * n for size in GRAPH_SIZES for n in (1, 2))
         graphs = GRAPHS + A_GRAPHS_LAYER * count * len(self.layers)
@@ -129,6 +135,13 @@ class Worker:
             total += self._token_bytes(layer) * tokens
             total += layer.state // setup.tensors * setup.value_bytes
         return total
+
+    def _latent_context(self) -> int:
+        """Count the bytes into which latent attention expands earlier tokens' keys and values."""
+        setup, matrices = self.setup, (m for layer in self.layers for m in layer.matrices)
+        width = max((sum(m.outputs) for m in matrices if "kv_b_proj" in m.module), default=0)
+        tokens = min(max(8 * setup.context, 4 * CACHE_BLOCK * setup.sequences), LATENT_TOKENS)
+        return tokens * width // setup.tensors * setup.value_bytes * setup.device.is_gpu
 
     def _token_bytes(self, layer: Layer) -> int:
         """Count one token's bytes in a layer's KV cache.

@@ -10,7 +10,7 @@ from vllm_calib.planning.stages import Streamed, choose, expands, must_expand
 
 CAUTION = 2
 """Multiplies the working memory of a model that is to be loaded whole on a GPU. Stages cost little
-time here, and a 4-bit model of DeepSeek-V3's width has taken 1.7 times the estimate."""
+time here, and the estimate leaves out the first prompt's log-probabilities."""
 
 
 def smaller_share(setup: Setup) -> dict[str, float]:

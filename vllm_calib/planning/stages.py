@@ -264,7 +264,7 @@ def _streamed(
     outside, everything = Worker(setup, 0, range(0)), Worker(setup, 0)
     layers = [Worker(setup, 0, range(index, index + 1)) for index in indices]
     weights = [layer.weights() - outside.weights() for layer in layers]
-    working = everything.working() + round(LOADING * max(weights))
+    working = everything.working(loading=round(LOADING * max(weights)))
     # The scheduler plans two steps ahead, and a prompt may span several.
     requests = 2 * setup.step_tokens / setup.context + 2
     cache_bytes = setup.fixed_cache or round(everything.sequence_cache() * requests)
