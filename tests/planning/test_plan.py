@@ -156,7 +156,7 @@ def test_transformers_stages_leave_room_on_a_gpu(gib, layers):
 )
 def test_a_4_bit_result_is_scored_in_a_way_that_fits(layers, gib, way):
     """Three such layers take 25 GiB while they load, and one alone is 21 GiB when expanded."""
-    config = json.loads((QWEN.with_name("deepseek-v3-shape") / "config.json").read_text())
+    config = json.loads((DEEPSEEK / "config.json").read_text())
     config |= {"num_hidden_layers": layers, "first_k_dense_replace": 0}
     config["quantization_config"] = {"quant_method": "gptq", "bits": 4, "group_size": 128}
     given = {"gpu_memory_utilization": gib / 80, "max_num_batched_tokens": 2048}

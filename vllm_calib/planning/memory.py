@@ -160,3 +160,9 @@ class Worker:
         return (config if isinstance(config, dict) else vars(config)).get(
             "num_redundant_experts", 0
         )
+
+
+def layer_weights(setup: Setup, indices: range) -> list[int]:
+    """Count the bytes of each of these layers' weights, without the embedding and the head."""
+    outside = Worker(setup, 0, range(0)).weights()
+    return [Worker(setup, 0, range(index, index + 1)).weights() - outside for index in indices]

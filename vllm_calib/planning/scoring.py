@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from vllm_calib.config.streaming import StreamLayers
 from vllm_calib.planning.fit import CUDA_CONTEXT
-from vllm_calib.planning.memory import Worker
+from vllm_calib.planning.memory import layer_weights
 from vllm_calib.planning.setup import Setup
 from vllm_calib.planning.stages import Streamed, choose, expands, must_expand
 
@@ -44,8 +44,7 @@ def _with_room_to_repack(setup: Setup) -> Setup:
     device = setup.device
     if not device.is_gpu or setup.on_transformers or not expands(setup):
         return setup
-    layers = (Worker(setup, 0, range(index, index + 1)) for index in setup.layers_of(0))
-    room = max(layer.weights() for layer in layers) - Worker(setup, 0, range(0)).weights()
+    room = max(layer_weights(setup, setup.layers_of(0)))
     share = {"gpu_memory_utilization": setup.utilization - room / device.total}
     device = device._replace(free=device.free - room)
     return replace(setup, given=setup.given | share, device=device)

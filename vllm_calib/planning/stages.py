@@ -18,7 +18,7 @@ from vllm_calib.models.layers import Layer
 from vllm_calib.models.shape import Shape
 from vllm_calib.planning import on_transformers
 from vllm_calib.planning.fit import CUDA_CONTEXT, Fit, fit
-from vllm_calib.planning.memory import Worker
+from vllm_calib.planning.memory import Worker, layer_weights
 from vllm_calib.planning.setup import Setup, workers_of
 from vllm_calib.quantization import memory as solver
 from vllm_calib.statistics.layer_groups import split_evenly
@@ -263,7 +263,7 @@ def _streamed(
         budget -= CUDA_CONTEXT * (solves and not setup.on_transformers)  # the check's own
     outside, everything = Worker(setup, 0, range(0)), Worker(setup, 0)
     layers = [Worker(setup, 0, range(index, index + 1)) for index in indices]
-    weights = [layer.weights() - outside.weights() for layer in layers]
+    weights = layer_weights(setup, indices)
     working = everything.working(loading=round(LOADING * max(weights)))
     # The scheduler plans two steps ahead, and a prompt may span several.
     requests = 2 * setup.step_tokens / setup.context + 2
