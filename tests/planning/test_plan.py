@@ -169,6 +169,15 @@ def test_a_4_bit_result_is_scored_in_a_way_that_fits(layers, gib, way):
     assert not (streamed and streamed.memory.fault)
 
 
+def test_scoring_with_a_fixed_cache_takes_a_share_smaller_than_a_layer():
+    """vLLM then ignores the share."""
+    config = json.loads((DEEPSEEK / "config.json").read_text()) | {"num_hidden_layers": 5}
+    config["quantization_config"] = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+    given = {"gpu_memory_utilization": 0.05, "kv_cache_memory_bytes": GIB}
+    setup = Setup(Shape(config), Settings(()), given, Device("card", 80 * GIB, 80 * GIB))
+    assert stages_for_scoring(setup, "auto", 1 << 15) is None
+
+
 @pytest.mark.parametrize(("step", "sequences", "measured"), [(2048, 1024, 4.5), (4096, 128, 3.0)])
 def test_working_memory_counts_what_latent_attention_expands(step, sequences, measured):
     """On an H200, vLLM's trial step took so many GiB beside the weights, to the nearest half."""

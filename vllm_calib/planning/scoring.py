@@ -45,6 +45,7 @@ def _with_room_to_repack(setup: Setup) -> Setup:
     if not device.is_gpu or setup.on_transformers or not expands(setup):
         return setup
     room = max(layer_weights(setup, setup.layers_of(0)))
-    share = {"gpu_memory_utilization": setup.utilization - room / device.total}
+    left = max(setup.utilization * device.total - room, 1)  # a share must stay above 0
+    share = {"gpu_memory_utilization": left / device.total}
     device = device._replace(free=device.free - room)
     return replace(setup, given=setup.given | share, device=device)
