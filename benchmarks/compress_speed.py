@@ -206,7 +206,7 @@ def main() -> None:
     )
     parser.add_argument("--llama-cpp", metavar="DIR", help="as for compress")
     parser.add_argument("--peer-python", help="with peer-requirements.txt, to time it on qwen too")
-    parser.add_argument("--peer-batches", type=int, nargs="+", default=[32, 128], help="of prompts")
+    parser.add_argument("--peer-batches", type=int, nargs="+", default=[32, 64], help="of prompts")
     parser.add_argument("--out-under", help="where results go, if the disk lacks 80 GB")
     parser.add_argument(
         "--cold", action="store_true", help="skip the short jobs that compile kernels"
