@@ -9,14 +9,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from vllm_calib.data.files import Place
 from vllm_calib.errors import CalibError, suggestion
 from vllm_calib.passes import exporting
 from vllm_calib.reports import page
 from vllm_calib.reports.subjects import report_of
 from vllm_calib.store.run import Run, open_run
 from vllm_calib.system.refusals import require_main_guard
-
-Place = str | os.PathLike[str]
 
 
 def prune(
